@@ -71,6 +71,8 @@ class Queue:
             for each in _with_script_twin(run):
                 if each.read_job() == job and not each.latest().has_ended:
                     each.latest().cancel(why)
+                    if signum == signal.SIGHUP:
+                        each.latest().end_grace()
 
 
 def _record(run: Run, queue: int) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shutil
 import socket
 from pathlib import Path
@@ -27,8 +28,9 @@ class OrchestratorNode:
     def locate(self) -> tuple[str, str]:
         return socket.gethostname(), ray.util.get_node_ip_address()
 
-    def start(self, folder: Path, pieces: list[Piece], host: str) -> None:
+    def start(self, folder: Path, pieces: list[Piece], host: str, secrets: dict[str, str]) -> None:
         """`folder` is the driver's folder of the attempt, and `pieces` are its spec and markers."""
+        os.environ.update(secrets)
         if self._shipped:
             self._attempt = self._copy(folder, pieces, self._shipped)
         else:

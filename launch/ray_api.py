@@ -107,8 +107,9 @@ class Dashboard:
         request = urllib.request.Request(self.url + path, body, method=method)
         for name, value in _headers(token).items():
             request.add_unredirected_header(name, value)
+        seconds = _WRITE_SECONDS if body and body != b"{}" else _READ_SECONDS
         try:
-            with urllib.request.urlopen(request, timeout=_WRITE_SECONDS if body else _READ_SECONDS) as answer:
+            with urllib.request.urlopen(request, timeout=seconds) as answer:
                 return bytes(answer.read())
         except urllib.error.HTTPError as error:
             with error:
@@ -123,6 +124,9 @@ class Dashboard:
         if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
             what = "refused the token" if self._token else "wants a token"
             return f"Ray at {self.url} {what}; {_TOKEN_FIX}"
+        if status == HTTPStatus.REQUEST_ENTITY_TOO_LARGE:
+            fix = "list what the job does not need in .rayignore or launcher.exclude"
+            return f"Ray at {self.url}, or a proxy before it, refused the job's package as too large; {fix}"
         text = body.decode(errors="replace")
         # A node's error comes wrapped in several lines of gRPC's.
         details = [line for line in text.splitlines() if "details =" in line]
@@ -171,7 +175,8 @@ def read_token() -> str | None:
     named = os.environ.get("RAY_AUTH_TOKEN_PATH")
     try:
         token = (
-            os.environ.get("RAY_AUTH_TOKEN") or Path(named or "~/.ray/auth_token").expanduser().read_text()
+            os.environ.get("RAY_AUTH_TOKEN")
+            or Path(os.path.expanduser(named or "~/.ray/auth_token")).read_text()
         )
     except (OSError, ValueError):
         if named:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import ray
 
-from orchestrator.launch import ray_journal
+from orchestrator.launch import ray_journal, ray_secrets
 from orchestrator.launch.ray_mirror import RUN_FOLDERS, WORKING_FOLDER
 from orchestrator.launch.ray_nodes import see_through
 from orchestrator.record import store
@@ -24,6 +24,7 @@ _PUBLISH_SECONDS = 0.5
 def main(job_id: str, run_id: str) -> None:
     # The jobs of one command share the unpacked package, so each run finds its baseline beside it.
     run = Run.open(Path(RUN_FOLDERS, run_id))
+    ray_secrets.unseal(Path.cwd())
     ray.init(logging_level="warning")
     os.chdir(WORKING_FOLDER)
     signal.signal(signal.SIGTERM, lambda *_: cancel(run, "its Ray job was stopped"))
@@ -35,6 +36,7 @@ def cancel(run: Run, why: str) -> None:
     for each in filter(None, (run, store.script_twin(run))):
         if not each.latest().has_ended:
             each.latest().cancel(why)
+            each.latest().end_grace()
 
 
 @contextlib.contextmanager

@@ -7,19 +7,22 @@ import functools
 import json
 import os
 import shlex
+import socket
 import subprocess
+import urllib.parse
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
-from orchestrator import processes
+from orchestrator import processes, withheld
 from orchestrator.config.hardware import local_gpus
 from orchestrator.control.launchers import JobState, Request
 from orchestrator.control.site_checks import Check
 from orchestrator.errors import InputError, LaunchError, warn
 from orchestrator.interpreter import module_command
-from orchestrator.launch import ray_endings, ray_journal, ray_mirror, ray_package
+from orchestrator.launch import ray_endings, ray_journal, ray_mirror, ray_package, ray_secrets
 from orchestrator.launch.local import HOST, LocalLauncher
 from orchestrator.launch.ray_api import ADDRESS_VARIABLES, Dashboard, Refusal, dashboard_url
 from orchestrator.launch.ray_mirror import WHOLE, Piece
@@ -36,6 +39,11 @@ PRIVATE = "local"
 
 _CLUSTER = "ray.json"  # outlives job.json, so that `resume` goes to the same cluster
 _ASK_FOR_LESS = "ask for less, or set launcher.wait_for_autoscaler=true"
+_FILES_STAY = (
+    "what a script writes into its working folder stays on Ray's nodes and never comes back; "
+    "have it write to shared storage"
+)
+_IF_GONE = "if the cluster is gone for good, `orchestrator cancel` closes the run"
 _FORWARDED = ("WANDB_MODE", "WANDB_PROJECT", "WANDB_ENTITY", "WANDB_TAGS")
 # Ray would kill a stopped job after 3 s, before it has its ranks' last records and has closed wandb.
 _TIME_TO_STOP = {"RAY_JOB_STOP_WAIT_TIME_S": "45"}
@@ -60,6 +68,7 @@ class ClusterRequest:
         for run in self.runs:
             lines += [f"POST {self.url}/api/jobs/", json.dumps(self._job(run), indent=2)]
             lines += _describe_nodes(run, "NODE", "FIRST_NODE")
+        lines += [f"# {_FILES_STAY}"] * any(run.spec.script for run in self.runs)
         return "\n".join([*lines, "# Each node puts in its own Python, and its own copy of the run folder."])
 
     def send(self) -> None:
@@ -73,12 +82,17 @@ class ClusterRequest:
         if any(run.spec.checkpoint.every and not run.spec.checkpoint.dir for run in self.runs):
             warn("checkpoints stay on Ray's nodes and end with the job; set checkpoint.dir to shared storage")
         if any(run.spec.script for run in self.runs):
-            warn("what a script writes into its working folder stays on Ray's nodes; give it shared storage")
-        dashboard.upload(self._package_uri(), ray_package.build(self.runs, self.working_files))
+            warn(_FILES_STAY)
+        sealed = ray_secrets.seal(run.spec for run in self.runs)
+        dashboard.upload(
+            self._package_uri(), ray_package.build(self.runs, self.working_files, sealed.content)
+        )
         for run in self.runs:
             job = self._job(run)
+            variables = job["runtime_env"]["env_vars"]
+            variables |= withheld.reveal(variables) | sealed.variables
             dashboard.submit(job)
-            run.write_job({"address": self.url, "id": job["submission_id"]})
+            run.write_job({"address": self.url, "id": job["submission_id"], "host": socket.gethostname()})
             write_json(run.dir / _CLUSTER, {"address": self.url})
 
     def _package_uri(self) -> str:
@@ -151,22 +165,43 @@ class RayLauncher:
             if address in unreachable:
                 states[run.id] = JobState("unknown", unreachable[address])
                 continue
+            if host := _only_reachable_from(jobs[run.id]):
+                states[run.id] = JobState(
+                    "unknown", f"its Ray is at {address} as seen from {host}; ask there"
+                )
+                continue
             try:
                 states[run.id] = _look(run, Dashboard(address), job_id)
             except (Refusal, OSError, ValueError) as error:
                 states[run.id] = JobState("unknown", f"its records could not be fetched: {error}")
             except LaunchError as error:
-                unreachable[address] = str(error)
-                states[run.id] = JobState("unknown", str(error))
+                unreachable[address] = f"{str(error).partition('; ')[0]}; {_IF_GONE}"
+                states[run.id] = JobState("unknown", unreachable[address])
         return states
 
     def cancel(self, runs: Sequence[Run]) -> None:
         """A driver takes Ray's stop for a cancel, and sets the marker on its side."""
+        unreachable: dict[str, LaunchError] = {}
         for run in runs:
-            if "address" in (job := run.read_job() or {}):
-                Dashboard(job["address"]).stop(job["id"])
-            else:
+            if "address" not in (job := run.read_job() or {}):
                 LocalLauncher().cancel([run])
+                continue
+            try:
+                if job["address"] not in unreachable:
+                    Dashboard(job["address"]).stop(job["id"])
+                    continue
+            except LaunchError as error:
+                if isinstance(error, Refusal) and error.status in (
+                    HTTPStatus.UNAUTHORIZED,
+                    HTTPStatus.FORBIDDEN,
+                ):
+                    raise
+                unreachable[job["address"]] = error
+            run.latest().end()
+            cause = str(unreachable[job["address"]]).partition("; ")[0]
+            warn(
+                f"{cause}, so {run.id} is closed only here; if its job still exists, use `ray job stop {job['id']}`"
+            )
 
     def check_site(self, spec: Spec) -> Iterator[Check]:
         try:
@@ -223,6 +258,12 @@ def _check_cluster(spec: Spec, address: str) -> Iterator[Check]:
     here = Path.cwd()
     files = ray_package.working_files(here, here / spec.out, spec)
     yield Check("working folder", "ok", f"{len(files)} file(s) of {here} would be shipped")
+
+
+def _only_reachable_from(job: dict[str, Any]) -> str | None:
+    """On another machine a loopback address leads to another Ray, whose word on this job means nothing."""
+    is_loopback = urllib.parse.urlsplit(str(job["address"])).hostname in ("localhost", "127.0.0.1", "::1")
+    return job.get("host") if is_loopback and job.get("host") != socket.gethostname() else None
 
 
 def _look_here(run: Run) -> JobState:

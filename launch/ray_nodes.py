@@ -12,6 +12,7 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from orchestrator import withheld
 from orchestrator.launch import ray_endings, ray_mirror
 from orchestrator.launch.ray_actor import OrchestratorNode
 from orchestrator.launch.ray_mirror import WHOLE, Follower, Piece
@@ -79,9 +80,10 @@ class RayNodes:
             Piece("spec.json", WHOLE, (attempt.run.dir / "spec.json").read_bytes()),
             *self._new_markers(),
         ]
+        secrets = withheld.variables(attempt.spec)
         for node in self._nodes:
             node.is_busy, node.unsent = True, []
-            node.call = node.actor.start.remote(attempt.dir, pieces, self._nodes[0].address)
+            node.call = node.actor.start.remote(attempt.dir, pieces, self._nodes[0].address, secrets)
 
     def poll(self) -> bool:
         self._exchange(stop=False)

@@ -8,12 +8,14 @@ import io
 import json
 import os
 import zipfile
+import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
 from orchestrator.errors import InputError, warn
+from orchestrator.launch import ray_secrets
 from orchestrator.launch.ray_api import read_token
 from orchestrator.launch.ray_mirror import RUN_FOLDERS, WORKING_FOLDER
 from orchestrator.launch.ray_settings import RaySettings
@@ -21,11 +23,12 @@ from orchestrator.paths import package_dirs
 from orchestrator.record import store
 from orchestrator.record.files import read_json
 from orchestrator.record.folder import Run
-from orchestrator.secrets import is_secret_name
+from orchestrator.secrets import in_environment
 from orchestrator.spec import Spec
 from orchestrator.units import format_bytes
 
-MOST_BYTES = 500 * 2**20  # Ray's limit is 512 MiB, with the zip's own index
+MOST_BYTES = 100 * 2**20 - 1  # of the zip: the dashboard's DASHBOARD_CLIENT_MAX_SIZE
+_MOST_UNPACKED_BYTES = 500 * 2**20  # not worth trying to pack
 
 # Hidden files are the likeliest to hold a secret: .env, .netrc, .ssh, .git.
 _NEVER = GitIgnoreSpec.from_lines(
@@ -48,16 +51,18 @@ def working_files(root: Path, out: Path, spec: Spec) -> dict[str, Path]:
         name = path.relative_to(root)
         files[str(name)] = path
         sizes[name.parts[0]] += path.stat().st_size
-    if sizes.total() > MOST_BYTES:
+    if sizes.total() > MOST_BYTES and (
+        sizes.total() > _MOST_UNPACKED_BYTES or not _packs_small_enough(files)
+    ):
         largest = ", ".join(f"{name} ({format_bytes(size)})" for name, size in sizes.most_common(3))
         raise InputError(
-            f"{root} holds {format_bytes(sizes.total())}, and Ray ships at most {format_bytes(MOST_BYTES)}; "
+            f"{root} holds {format_bytes(sizes.total())}, and Ray ships at most {format_bytes(MOST_BYTES)} zipped; "
             f"the largest are {largest}: list what the job does not need in .rayignore or launcher.exclude"
         )
     return files
 
 
-def build(runs: Sequence[Run], working: dict[str, Path]) -> bytes:
+def build(runs: Sequence[Run], working: dict[str, Path], sealed: bytes = b"") -> bytes:
     buffer, secrets = io.BytesIO(), _secrets()
     with zipfile.ZipFile(
         buffer, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False
@@ -66,6 +71,7 @@ def build(runs: Sequence[Run], working: dict[str, Path]) -> bytes:
             for path in folder.rglob("*"):
                 if path.is_file() and "__pycache__" not in path.parts:
                     package.write(path, f"{name}/{path.relative_to(folder)}")
+        package.writestr(ray_secrets.FILE, sealed)
         package.mkdir(WORKING_FOLDER)
         for name, path in working.items():
             content = path.read_bytes()
@@ -84,6 +90,15 @@ def build(runs: Sequence[Run], working: dict[str, Path]) -> bytes:
             f"{format_bytes(MOST_BYTES)}; list what the job does not need in .rayignore or launcher.exclude"
         )
     return buffer.getvalue()
+
+
+def _packs_small_enough(files: dict[str, Path]) -> bool:
+    packer, size = zlib.compressobj(1), 0
+    for path in files.values():
+        with path.open("rb") as file:
+            while size <= MOST_BYTES and (block := file.read(2**20)):
+                size += len(packer.compress(block))
+    return size <= MOST_BYTES
 
 
 def _walk(folder: Path, rules: Rules, own: tuple[Path, GitIgnoreSpec], left_out: set[Path]) -> Iterator[Path]:
@@ -138,5 +153,5 @@ def _portable(index: Path, run: Run) -> bytes:
 
 
 def _secrets() -> list[bytes]:
-    values = [value for name, value in os.environ.items() if is_secret_name(name) and "/" not in value[:1]]
+    values = [value for value in in_environment() if not value.startswith("/")]
     return [os.fsencode(value) for value in (*values, read_token() or "") if len(value) >= _SHORTEST_SECRET]

@@ -4,20 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from orchestrator import withheld
 from orchestrator.control.launchers import JobState, Request
 from orchestrator.control.site_checks import Check
-from orchestrator.errors import LaunchError
+from orchestrator.errors import LaunchError, warn
 from orchestrator.interpreter import module_command
 from orchestrator.launch import slurm_commands, slurm_endings
 from orchestrator.launch.slurm_commands import SlurmJob
+from orchestrator.launch.slurm_owner import OtherCluster, Owner
+from orchestrator.launch.slurm_resources import site_options
 from orchestrator.launch.slurm_restarts import close_interrupted, job_id_of, log_folder
-from orchestrator.launch.slurm_settings import SlurmSettings
+from orchestrator.launch.slurm_settings import Options, SlurmSettings, cluster_of
 from orchestrator.node.agent_process import describe_node_commands
+from orchestrator.node.watchdog import has_fresh_pulse, has_gone_silent
 from orchestrator.record.folder import Ending, Run
 from orchestrator.spec import Spec
 
@@ -42,23 +47,38 @@ class SlurmRequest:
     """The runs of this command that are sent before these."""
 
     @functools.cached_property
+    def _for_the_site(self) -> tuple[Options, str | None]:
+        spec = self.runs[0].spec
+        return site_options([run.spec for run in self.runs], cluster_of(SlurmSettings.of(spec).options(spec)))
+
+    @functools.cached_property
     def _batch(self) -> Batch:
         from orchestrator.launch.slurm_batch import Batch  # submitit is slow to import
 
         first = self.runs[0]
         settings = SlurmSettings.of(first.spec)
         name = f"orch-{first.id if len(self.runs) == 1 else first.manifest.group}"
+        options = settings.options(first.spec) | self._for_the_site[0]
         return Batch(
             [run.dir for run in self.runs],
             module_command("orchestrator.launch.slurm_task"),
-            {"job-name": name} | settings.options(first.spec),
+            {"job-name": name} | options | self._exports(options),
             settings.setup_lines,
             settings.max_parallel,
         )
 
+    def _exports(self, options: Options) -> Options:
+        """A job that inherits only some variables must still get its secrets."""
+        chosen = str(options.get("export") or os.environ.get("SBATCH_EXPORT") or "ALL").split(",")
+        names = dict.fromkeys(name for run in self.runs for name in withheld.variables(run.spec))
+        if not names or "ALL" in chosen:
+            return {}
+        return {"export": ",".join([*(name for name in chosen if name not in ("NONE", "NIL")), *names])}
+
     def describe(self) -> str:
         node_lines = describe_node_commands(self.runs[0], "NODE", "FIRST_NODE")
         notes = [
+            *filter(None, [self._for_the_site[1]]),
             f"Sent with: {shlex.join(self._batch.sbatch())} SCRIPT",
             f"For {self.runs[0].id}, the task on each node starts an agent, and that starts torchrun:",
             *(line.removeprefix("# ") for line in node_lines),
@@ -66,8 +86,11 @@ class SlurmRequest:
         return self._batch.script() + "".join(f"\n# {line}" for line in "\n".join(notes).splitlines())
 
     def send(self) -> None:
+        here = None
+        with contextlib.suppress(LaunchError):
+            here = slurm_commands.identity()
         try:
-            job_ids = self._batch.submit()
+            job_ids, cluster = self._batch.submit()
         except LaunchError as error:
             if not self.earlier:
                 raise
@@ -76,7 +99,9 @@ class SlurmRequest:
             )
             raise LaunchError(f"{error} ({queued})") from None
         for run, job_id in zip(self.runs, job_ids, strict=True):
-            run.write_job({"slurm_id": job_id, "cluster": self._batch.cluster})
+            run.write_job({"slurm_id": job_id, "cluster": cluster, "submitted_on": here})
+        if note := self._for_the_site[1]:
+            warn(note)
         (self.runs[0].dir / "job.sbatch").write_text(self._batch.script(), errors="surrogateescape")
 
 
@@ -104,12 +129,25 @@ class SlurmLauncher:
         states = dict.fromkeys(
             (run.id for run in runs), JobState("unknown", "its job.json names no Slurm job")
         )
-        for cluster, members in _by_cluster(runs):
-            states |= _states(members, cluster)
+        for owner, members in _by_owner(runs):
+            try:
+                states |= _states(members, owner.locate())
+            except LaunchError as error:
+                reason = str(error) if isinstance(error, OtherCluster) else f"Slurm cannot be asked ({error})"
+                states |= {run.id: JobState("unknown", reason) for run, _ in members}
         return states
 
     def cancel(self, runs: Sequence[Run]) -> None:
-        for cluster, members in _by_cluster(runs):
+        for owner, members in _by_owner(runs):
+            try:
+                cluster = owner.locate()
+            except OtherCluster as error:
+                # Here its id is some other job's. The job obeys the marker, now or when it starts.
+                warn(f"{error}; a job that waits there stays in its queue until its turn, and then leaves")
+                for run, _ in members:
+                    if not run.latest().has_started or has_gone_silent(run.latest()):
+                        run.latest().end()
+                continue
             job_ids = dict.fromkeys(job_id for _, job_id in members)
             slurm_commands.call("scancel", "--quiet", *job_ids, cluster=cluster)
 
@@ -119,20 +157,16 @@ class SlurmLauncher:
         return check_site(spec)
 
 
-def _by_cluster(runs: Sequence[Run]) -> Iterator[tuple[str | None, list[tuple[Run, str]]]]:
-    groups: dict[str | None, list[tuple[Run, str]]] = {}
+def _by_owner(runs: Sequence[Run]) -> Iterator[tuple[Owner, list[tuple[Run, str]]]]:
+    groups: dict[Owner, list[tuple[Run, str]]] = {}
     for run in runs:
         if job_id := job_id_of(run):
-            cluster = (run.read_job() or {}).get("cluster")
-            groups.setdefault(str(cluster) if cluster else None, []).append((run, job_id))
+            groups.setdefault(Owner.of(run), []).append((run, job_id))
     yield from groups.items()
 
 
 def _states(members: Sequence[tuple[Run, str]], cluster: str | None) -> dict[str, JobState]:
-    try:
-        listed = slurm_commands.queue(cluster=cluster)
-    except LaunchError as error:
-        return {run.id: JobState("unknown", f"Slurm cannot be asked ({error})") for run, _ in members}
+    listed = slurm_commands.queue(cluster=cluster)
     forgotten = [job_id for run, job_id in members if job_id not in listed and not run.latest().has_ended]
     accounted, trouble = dict[str, SlurmJob](), None
     try:
@@ -146,14 +180,21 @@ def _states(members: Sequence[tuple[Run, str]], cluster: str | None) -> dict[str
             states[run.id] = _live_state(run, job_id, job)
             continue
         log = slurm_endings.read_log(log_folder(run), job_id)
-        if trouble and not (job or slurm_endings.is_over(log) or run.latest().read("cancel")):
+        is_over = job or slurm_endings.is_over(log)
+        if trouble and not (is_over or run.latest().read("cancel")):
             states[run.id] = JobState("unknown", trouble.replace("{}", job_id, 1))
+        elif not is_over and not run.latest().has_ended and has_fresh_pulse(run.latest()):
+            states[run.id] = JobState(
+                "unknown", f"this Slurm has no job {job_id}, but its nodes were just heard from"
+            )
         else:
             states[run.id] = JobState("ended", ending=_ending(run, job_id, job or accounted.get(job_id), log))
     return states
 
 
 def _live_state(run: Run, job_id: str, job: SlurmJob) -> JobState:
+    if job.state in ("SUSPENDED", "STOPPED"):
+        return JobState("unknown", f"Slurm has suspended job {job_id}")
     if not job.is_waiting:
         return JobState("running", f"Slurm job {job_id} is starting" if job.state == "RUNNING" else None)
     with contextlib.suppress(OSError):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import math
 import os
 import re
 import shlex
@@ -20,10 +21,11 @@ from pathlib import Path
 import submitit
 from submitit.core.utils import FailedJobError, FailedSubmissionError
 
+from orchestrator import withheld
 from orchestrator.errors import LaunchError
 from orchestrator.launch import slurm_commands
 from orchestrator.launch.slurm_endings import CLOSING, LOG, NO_FOLDER_CODE, OPENING, SETUP_CODE
-from orchestrator.launch.slurm_settings import Options
+from orchestrator.launch.slurm_settings import Options, cluster_of
 
 # Settings of the Slurm client, as opposed to facts about a job that we may be submitting from.
 _CLIENT_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT", "SLURM_ACCOUNT")
@@ -43,10 +45,10 @@ class Batch:
 
     @property
     def cluster(self) -> str | None:
-        return str(self.options["clusters"]) if "clusters" in self.options else None
+        return cluster_of(self.options)
 
     def script(self) -> str:
-        return self._executor(".")._make_submission_file_text(self._srun(), "")
+        return self._executor(".", [])._make_submission_file_text(self._srun(), "")
 
     def sbatch(self) -> list[str]:
         """The command, less the script's path."""
@@ -61,37 +63,46 @@ class Batch:
         flags = [f"--{key}={value}" for key, value in self.options.items() if not _fits_a_directive(value)]
         return [*(["env", *unset] if unset else []), "sbatch", *flags]
 
-    def submit(self) -> list[str]:
-        """The job id for each folder."""
+    def submit(self) -> tuple[list[str], str | None]:
+        """The job id for each folder, and the cluster that took them if it was chosen by name."""
         if not shutil.which("sbatch"):
             raise LaunchError(
                 "there is no sbatch on this machine; submit from a login node, or load Slurm's module"
             )
+        answers: list[str] = []
         # submitit prints sbatch's complaint as well as raising it.
         with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stderr(io.StringIO()):
             try:
-                job_id = self._executor(scratch)._submit_command(self._srun()).job_id
+                job_id = self._executor(scratch, answers)._submit_command(self._srun()).job_id
             except (FailedJobError, FailedSubmissionError) as error:
                 raise LaunchError(f"Slurm refused the job: {slurm_commands.one_line(str(error))}") from None
-        self._withdraw_if_hopeless(job_id)
+        named = re.search(r" on cluster (\S+)", answers[0])
+        cluster = named[1] if named else self.cluster
+        self._withdraw_if_hopeless(job_id, cluster)
         count = len(self.folders)
-        return [job_id] if count == 1 else [f"{job_id}_{index}" for index in range(count)]
+        return [job_id] if count == 1 else [f"{job_id}_{index}" for index in range(count)], cluster
 
-    def _withdraw_if_hopeless(self, job_id: str) -> None:
+    def _withdraw_if_hopeless(self, job_id: str, cluster: str | None) -> None:
         """Unless a site enforces its partitions' limits, Slurm queues a job beyond them for ever."""
         try:
-            jobs = slurm_commands.queue(job_id, self.cluster).values()
+            jobs = slurm_commands.queue(job_id, cluster).values()
             if not any(job.reason in _BEYOND_LIMITS for job in jobs):
                 return
-            partitions = slurm_commands.partitions(self.options.get("partition"), self.cluster)
+            partitions = slurm_commands.partitions(self.options.get("partition"), cluster)
         except LaunchError:
             return
         # Nodes that are drained, or a partition that is down, give the same reasons, and are worth waiting for.
         short_of_nodes = all(job.reason == "PartitionNodeLimit" for job in jobs)
-        if short_of_nodes and any(each.admits(int(self.options["nodes"])) for each in partitions):
+        limit = str(self.options.get("time", 0))
+        minutes = int(limit) if limit.isdigit() else math.inf
+        able = [
+            each for each in partitions if each.admits(int(self.options["nodes"])) and each.allows(minutes)
+        ]
+        # Of several partitions, the reason is that of whichever Slurm tried last.
+        if able and (short_of_nodes or len(partitions) > 1):
             return
         if partitions and all(partition.is_up for partition in partitions):
-            slurm_commands.call("scancel", job_id, cluster=self.cluster)
+            slurm_commands.call("scancel", job_id, cluster=cluster)
             time = f" for {self.options['time']} min" if str(self.options.get("time")).isdigit() else ""
             raise LaunchError(
                 f"Slurm would never start the job: it asks for {self.options['nodes']} node(s){time}, which is "
@@ -104,7 +115,7 @@ class Batch:
         # The script opens its own log: an array has one pattern for all, and a pattern cannot hold any path.
         return {"output": os.devnull, **array, **self.options}
 
-    def _executor(self, folder: str) -> submitit.SlurmExecutor:
+    def _executor(self, folder: str, answers: list[str]) -> submitit.SlurmExecutor:
         sbatch = self.sbatch()
 
         class Executor(submitit.SlurmExecutor):
@@ -114,6 +125,11 @@ class Batch:
 
             def _make_submission_command(self, submission_file_path: Path) -> list[str]:
                 return [*sbatch, str(submission_file_path)]
+
+            @staticmethod
+            def _get_job_id_from_submission_command(string: bytes | str) -> str:
+                answers.append(os.fsdecode(string))
+                return submitit.SlurmExecutor._get_job_id_from_submission_command(string)
 
         executor = Executor(folder)
         executor.update_parameters(
@@ -137,7 +153,10 @@ class Batch:
             f'exec >>"$orch_run/{LOG}" 2>&1 || exit {NO_FOLDER_CODE}',
             f'echo "{OPENING} {job_id}, start ${{SLURM_RESTART_COUNT:-0}}, on $SLURM_JOB_NODELIST"',
             f"""trap 'echo "{CLOSING} $?"' EXIT""",
-            *(f"eval {shlex.quote(line)} || exit {SETUP_CODE}" for line in self.setup),
+            *(
+                f"eval {withheld.as_shell_word(shlex.quote(line))} || exit {SETUP_CODE}"
+                for line in self.setup
+            ),
         ]
 
     def _srun(self) -> str:

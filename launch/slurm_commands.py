@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 import os
 import re
 import subprocess
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from orchestrator.errors import LaunchError
+from orchestrator.launch.slurm_settings import parse_seconds
 
 FINAL_STATES = (
     *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED"),
     *("NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT"),
 )
 _PATIENCE_SECONDS = 30.0
-# A user's own filters and formats would hide our jobs from us.
-_PREFERENCES = ("SQUEUE_", "SACCT_", "SCANCEL_", "SINFO_", "SLURM_TIME_FORMAT")
+# A user's own filters, formats and choice of cluster would hide our jobs from us.
+_PREFERENCES = ("SQUEUE_", "SACCT_", "SCANCEL_", "SINFO_", "SLURM_TIME_FORMAT", "SLURM_CLUSTERS")
 _QUEUE_FIELDS = ("JobArrayID", "State", "RestartCnt", "exit_code", "TimeLeft", "PreemptTime", "Reason")
 
 
@@ -58,12 +62,23 @@ class Partition:
         within = [not bound.isdigit() or nodes <= int(bound) for bound in (most, self.nodes)]
         return all(within) and (not least.isdigit() or nodes >= int(least))
 
+    def allows(self, minutes: float) -> bool:
+        with contextlib.suppress(ValueError):
+            return 60 * minutes <= (parse_seconds(self.time_limit) or math.inf)
+        return True
+
     def __str__(self) -> str:
         size = "" if self.job_size.endswith("1-infinite") else f", {self.job_size} for a job"
         limit = "no time limit" if self.time_limit == "infinite" else f"a time limit of {self.time_limit}"
         return f"{self.name} has {self.nodes} node(s){size} and {limit}" + (
             "" if self.is_up else ", and is closed"
         )
+
+
+class NodeShape(NamedTuple):
+    cpus: int
+    megabytes: int
+    threads: int
 
 
 def call(
@@ -149,13 +164,57 @@ def partitions(
     listing = call(
         "sinfo", "--noheader", "--all", "--format=%P|%a|%D|%s|%l", cluster=cluster, seconds=seconds
     )
-    wanted = str(names or os.environ.get("SBATCH_PARTITION") or "").split(",")
     rows = (line.split("|") for line in listing.splitlines() if line.count("|") == 4)
     return [
         Partition(name.removesuffix("*"), state == "up", *limits)
         for name, state, *limits in rows
-        if name.removesuffix("*") in wanted or (wanted == [""] and name.endswith("*"))
+        if _is_wanted(name.removesuffix("*"), name.endswith("*"), names)
     ]
+
+
+def partition_settings(names: object, cluster: str | None = None) -> list[dict[str, str]]:
+    """The same partitions, as `scontrol` describes them."""
+    listing = call("scontrol", "--all", "--oneliner", "show", "partition", cluster=cluster)
+    described = (dict(re.findall(r"(\w+)=(\S*)", line)) for line in listing.splitlines())
+    return [
+        each
+        for each in described
+        if _is_wanted(each.get("PartitionName"), each.get("Default") == "YES", names)
+    ]
+
+
+def node_shapes(cluster: str | None = None) -> dict[str, list[NodeShape]]:
+    """The kinds of node in each partition."""
+    listing = call("sinfo", "--noheader", "--all", "--exact", "--format=%R|%c|%m|%Z", cluster=cluster)
+    shapes: dict[str, list[NodeShape]] = {}
+    for name, *figures in re.findall(r"^(\S+)\|(\d+)\|(\d+)\|([1-9]\d*)$", listing, re.MULTILINE):
+        shapes.setdefault(name, []).append(NodeShape(*map(int, figures)))
+    return shapes
+
+
+def config(cluster: str | None = None) -> dict[str, str]:
+    listing = call("scontrol", "show", "config", cluster=cluster)
+    return dict(re.findall(r"^(\S+) *= (.*)$", listing, re.MULTILINE))
+
+
+def identity(cluster: str | None = None) -> dict[str, str]:
+    """Its name, and what tells it from another that was given the same."""
+    found = config(cluster)
+    controller = f"{found.get('SlurmctldHost[0]')}:{found.get('StateSaveLocation')}"
+    return {"name": found.get("ClusterName", ""), "controller": controller}
+
+
+def node_address(name: str) -> str | None:
+    """Where Slurm itself reaches a node. Its host name may resolve nowhere, or to loopback."""
+    with contextlib.suppress(LaunchError):
+        if found := re.search(r"\bNodeAddr=(\S+)", call("scontrol", "show", "node", name)):
+            return found[1]
+    return None
+
+
+def _is_wanted(name: str | None, is_default: bool, names: object) -> bool:
+    wanted = str(names or os.environ.get("SBATCH_PARTITION") or "")
+    return name in wanted.split(",") if wanted else is_default
 
 
 def _whole_state(text: str) -> str:

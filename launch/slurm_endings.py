@@ -85,7 +85,7 @@ def while_ending(job: SlurmJob | None, log: str) -> Ending | None:
         return _BY_STATE["PREEMPTED"]
     if job and job.reason == "TimeLimit":
         return _BY_STATE["TIMEOUT"]
-    if job and job.state != "RUNNING":
+    if job and job.state not in ("RUNNING", "SUSPENDED", "STOPPED"):
         return _BY_STATE["REQUEUED"] if job.is_waiting else _BY_STATE.get(job.state, _BY_STATE["CANCELLED"])
     return _dead_task(log) or (_BY_STATE["CANCELLED"] if _CANCELLED.search(log) else None)
 

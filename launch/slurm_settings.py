@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -40,7 +41,9 @@ class SlurmSettings:
     constraint: str | None = setting(None, "Features that the nodes must have.")
     gpu_type: str | None = setting(None, "The GPUs' type as Slurm names it, such as `a100`.")
     cpus_per_node: int | None = setting(None, "One for each rank and loader worker by default.", least=1)
-    mem: str | None = setting(None, "Host memory for each node, such as `64G`; 0 is all of it.")
+    mem: str | None = setting(
+        None, "Host memory for each node, such as `64G`; 0 is all. Enough for the ranks by default."
+    )
     time: str | None = setting(None, "The time limit: minutes, `90m`, `12h` or Slurm's `1-12:00:00`.")
     warning_seconds: int | None = setting(
         None, "Checkpoint this long before the limit: 120, or a quarter of a short one.", least=1, most=65_535
@@ -61,6 +64,10 @@ class SlurmSettings:
         return tuple(filter(str.strip, lines))
 
     @property
+    def extra(self) -> dict[str, Any]:
+        return {_long_name(key): value for key, value in self.sbatch.items()}
+
+    @property
     def warning(self) -> int:
         limit = parse_seconds(self.time) if self.time else None
         return self.warning_seconds or min(_WARNING_SECONDS, (limit or 2**31) // 4)
@@ -68,7 +75,10 @@ class SlurmSettings:
     def options(self, spec: Spec) -> Options:
         """Every sbatch option of one run's job. Runs that agree in them can share an array."""
         launcher = spec.launcher
-        extra = {_long_name(key): value for key, value in self.sbatch.items()}
+        extra = self.extra
+        has_gpus = "gpu" in re.findall(r"(?:^|,)(?:gres[:/])?([^:,]+)", str(extra.get("gres")))
+        # With a value, such as `user`, exclusive only says whom the job may share its nodes with.
+        has_cpus = extra.get("cpus-per-gpu") or extra.get("exclusive") is True
         gpus = ":".join(filter(None, (self.gpu_type, str(launcher.gpus_per_node))))
         cpus = (launcher.ranks_per_node or 1) * (1 + spec.data.workers)
         seconds = parse_seconds(self.time) if self.time else None
@@ -79,9 +89,8 @@ class SlurmSettings:
             "account": self.account,
             "qos": self.qos,
             "constraint": self.constraint,
-            "gpus-per-node": gpus if launcher.gpus_per_node and "gpu" not in str(extra.get("gres")) else None,
-            "cpus-per-task": self.cpus_per_node
-            or (None if {"cpus-per-gpu", "exclusive"} & extra.keys() else cpus),
+            "gpus-per-node": gpus if launcher.gpus_per_node and not has_gpus else None,
+            "cpus-per-task": self.cpus_per_node or (None if has_cpus else cpus),
             "mem": self.mem and _slurm_size(self.mem),
             "time": self.time and (math.ceil(seconds / 60) if seconds else "UNLIMITED"),
             "signal": f"USR2@{self.warning}",
@@ -116,6 +125,12 @@ class SlurmSettings:
                 yield Fault(
                     f"launcher.sbatch.{key}", value, "must be text as sbatch takes it, or true for a flag"
                 )
+
+
+def cluster_of(options: Options) -> str | None:
+    """The clusters that a job is sent to, if that is not simply this one."""
+    named = options.get("clusters") or os.environ.get("SBATCH_CLUSTERS") or os.environ.get("SLURM_CLUSTERS")
+    return str(named) if named else None
 
 
 def parse_seconds(text: str) -> int | None:

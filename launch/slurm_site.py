@@ -17,7 +17,8 @@ from orchestrator.errors import LaunchError
 from orchestrator.launch import slurm_commands, slurm_endings
 from orchestrator.launch.slurm_batch import Batch
 from orchestrator.launch.slurm_commands import SlurmJob
-from orchestrator.launch.slurm_settings import SlurmSettings
+from orchestrator.launch.slurm_resources import site_options
+from orchestrator.launch.slurm_settings import SlurmSettings, cluster_of
 from orchestrator.spec import Spec
 
 _SECONDS_TO_ANSWER, _SECONDS_TO_START, _SECONDS_IN_ALL = 10.0, 30.0, 50.0
@@ -31,7 +32,7 @@ _THEN_RUN = "import os, sys, orchestrator; os.execvp(sys.argv[1], sys.argv[1:])"
 def check_site(spec: Spec) -> Iterator[Check]:
     began = time.monotonic()
     options = SlurmSettings.of(spec).options(spec)
-    cluster = str(options["clusters"]) if "clusters" in options else None
+    cluster = cluster_of(options)
     scheduler = _scheduler(options.get("partition"), cluster)
     yield scheduler
     if scheduler.status == "fail":
@@ -77,16 +78,17 @@ def _test_job(spec: Spec, scratch: Path, began: float) -> Iterator[Check]:
     settings = SlurmSettings.of(spec)
     small = {"job-name": "orch-doctor", "nodes": str(min(spec.launcher.nodes, _MOST_NODES)), "time": _MINUTES}
     kept = {key: value for key, value in settings.options(spec).items() if key not in ("signal", "requeue")}
+    kept |= site_options([spec], cluster_of(kept))[0]
     command = [sys.executable, "-P", "-c", _THEN_RUN, *site_checks.probe_command(spec, scratch)]
     batch = Batch([scratch], command, kept | small | {"no-requeue": True}, settings.setup_lines)
-    (job_id,) = batch.submit()
+    (job_id,), cluster = batch.submit()
     job = None
     try:
-        job = _wait(job_id, batch.cluster, began)
+        job = _wait(job_id, cluster, began)
     finally:
         if not (job and job.has_ended):
             with contextlib.suppress(LaunchError):
-                slurm_commands.call("scancel", "--quiet", job_id, cluster=batch.cluster, seconds=5)
+                slurm_commands.call("scancel", "--quiet", job_id, cluster=cluster, seconds=5)
     yield from _findings(spec, job_id, job, slurm_endings.read_log(scratch, job_id))
 
 

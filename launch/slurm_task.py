@@ -59,8 +59,11 @@ class Task:
         self.terminated = True
         # While the recorder is planning, nobody polls.
         attempt = self.run.latest()
-        if self.node == 0 and attempt.has_started and not attempt.has_ended and not attempt.read("slurm"):
-            attempt.request_stop("terminated", f"Slurm job {self.job_id} was sent SIGTERM")
+        if self.node == 0 and attempt.has_started and not attempt.has_ended:
+            self.pass_on_sigterm(attempt)
+
+    def pass_on_sigterm(self, attempt: Attempt) -> None:
+        attempt.terminate(f"Slurm job {self.job_id} was sent SIGTERM")
 
     def give_orders(self, attempt: Attempt | None) -> bool:
         """Name the attempt for all nodes to run; None sends them home. False on a full disk."""
@@ -93,12 +96,12 @@ class Allocation:
         self._attempt, self._others, self._has_warned = attempt, list(range(1, nodes)), False
         attempt.mark("slurm", job=self._task.job_id, start=self._task.start)
         self._task.give_orders(attempt)
-        self._agent = AgentProcess(attempt, 0, socket.gethostname() if nodes > 1 else "127.0.0.1")
+        self._agent = AgentProcess(attempt, 0, _own_address() if nodes > 1 else "127.0.0.1")
 
     def poll(self) -> bool:
         task, attempt = self._task, self._attempt
         if task.terminated:
-            attempt.request_stop("terminated", f"Slurm job {task.job_id} was sent SIGTERM")
+            task.pass_on_sigterm(attempt)
         # A script writes no checkpoint of ours, so it may as well use the time that is left.
         elif task.warned and not self._has_warned and not attempt.spec.script:
             attempt.warn(meaning_of_warning(task.ask_slurm(), SlurmSettings.of(attempt.spec).warning))
@@ -108,7 +111,7 @@ class Allocation:
         _refresh(attempt.dir)
         while self._others and attempt.node_file(self._others[-1], "left").exists():
             self._others.pop()
-        return bool(self._others) and not task.terminated
+        return bool(self._others) and (attempt.has_grace or not task.terminated)
 
     def stop(self) -> Ending | None:
         self._agent.stop()
@@ -128,6 +131,11 @@ class Allocation:
                 host = slurm_endings.host_of(node, log)
                 return Ending("lost", f"node {host or node} no longer answers", host)
         return None
+
+
+def _own_address() -> str:
+    name = socket.gethostname()
+    return slurm_commands.node_address(os.environ.get("SLURMD_NODENAME", name)) or name
 
 
 def meaning_of_warning(job: SlurmJob | None, warning_seconds: int) -> Literal["preempted", "timeout"]:
@@ -176,7 +184,11 @@ def follow(task: Task) -> int:
 
 def _serve(task: Task, attempt: Attempt) -> None:
     agent = AgentProcess(attempt, task.node, "")  # only node 0's agent needs the address
-    while agent.is_running() and not task.terminated and not attempt.has_ended:
+    while agent.is_running() and not attempt.has_ended:
+        if task.terminated:
+            task.pass_on_sigterm(attempt)
+            if not attempt.has_grace:
+                break
         if attempt.read("stop"):
             _leave_sign(attempt.node_file(task.node, "stopping"))
         time.sleep(_POLL_SECONDS)

@@ -7,8 +7,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import orchestrator.node
+from orchestrator.processes import PATIENCE_SECONDS
 from orchestrator.record.folder import Attempt
 from orchestrator.spec import Spec
+from orchestrator.withheld import reveal
 
 _ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 _REMOTE_CACHES = (
@@ -29,6 +31,7 @@ def command(
         f"--node-rank={node}",
         f"--master-addr={host}",
         f"--master-port={port}",
+        f"--rdzv-conf=timeout={PATIENCE_SECONDS}",
         "--max-restarts=0",
         "--monitor-interval=0.05",
     ]
@@ -48,10 +51,14 @@ def forks_ranks(spec: Spec) -> bool:
 
 def environment(spec: Spec, inherited: Mapping[str, str], scratch: Path) -> dict[str, str]:
     """`scratch` is an empty folder on the node, removed after the run."""
-    env = {**inherited, "PYTHONUNBUFFERED": "1", **spec.launcher.env}
+    env = {**inherited, "PYTHONUNBUFFERED": "1", **reveal(spec.launcher.env)}
     if not spec.script:  # a script may well use wandb itself
         env.pop("WANDB_API_KEY", None)
     env.pop("RAY_AUTH_TOKEN", None)
+    if interface := spec.launcher.network_interface:
+        # To NCCL a bare name is a prefix.
+        chosen = {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
+        env |= {name: value for name, value in chosen.items() if name not in spec.launcher.env}
     if spec.device == "cpu":
         env["CUDA_VISIBLE_DEVICES"] = ""
     if (spec.launcher.ranks_per_node or 1) > 1:

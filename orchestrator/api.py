@@ -56,7 +56,9 @@ def plan(*overrides: str, config_dir: PathLike | None = None, config_name: str |
 
 def load(run: PathLike | Result, *, out: PathLike = "runs", wait: bool = False) -> Result:
     """A run's result as of now, or with `wait` at its end. `run` is an id, a prefix of one, or a folder."""
-    found = store.find_one(run.dir if isinstance(run, Result) else os.fspath(run), Path(out).expanduser())
+    found = store.find_one(
+        run.dir if isinstance(run, Result) else os.fspath(run), Path(os.path.expanduser(out))
+    )
     if wait:
         lifecycle.wait(lifecycle.with_baselines([found]))
     return _results([found])[0]

@@ -5,17 +5,22 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
+import re
 import signal
 import socket
 import subprocess
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+PATIENCE_SECONDS = 20 * 86_400
+"""For torch's own timeouts, which run on through a suspension. The recorder finds hangs and lost nodes, and
+they must not give up first. As milliseconds it fits in 31 bits."""
+
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 # Places in /proc/PID/stat, counted from the field after the command's name.
-_STATE, _PARENT, _CPU_TIMES, _START_TIME = 0, 1, slice(11, 15), 19
+_STATE, _PARENT, _GROUP, _CPU_TIMES, _START_TIME = 0, 1, 2, slice(11, 15), 19
 
 
 def die_with_parent(signum: int, parent: int) -> None:
@@ -30,11 +35,11 @@ def adopt_orphans() -> None:
 
 
 def spawn(
-    command: Sequence[str], log: Path, on_our_death: int | None, **options: Any
+    command: Sequence[str], log: Path, on_our_death: int | None, blocked: Collection[int] = (), **options: Any
 ) -> subprocess.Popen[bytes]:
     """Start a command in a session of its own, with its output appended to `log`.
 
-    It gets the signal `on_our_death` when the calling thread ends.
+    It gets the signal `on_our_death` when the calling thread ends, and starts with `blocked` blocked.
     """
     parent = os.getpid()
 
@@ -42,6 +47,7 @@ def spawn(
         # A scheduler sends its warning to every process of the job. Ours hear of it through a file.
         signal.signal(signal.SIGUSR2, signal.SIG_IGN)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # submitit ignores it, and that is inherited
+        signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
         if on_our_death:
             die_with_parent(on_our_death, parent)
 
@@ -50,15 +56,23 @@ def spawn(
         return subprocess.Popen(command, start_new_session=True, preexec_fn=prepare, **streams | options)
 
 
+class Tree:
+    """Who descends from whom, at one moment."""
+
+    def __init__(self) -> None:
+        self.children: dict[int, list[int]] = {}
+        for pid, stat in _live():
+            self.children.setdefault(int(stat[_PARENT]), []).append(pid)
+
+    def below(self, root: int | None = None) -> list[int]:
+        found = list(self.children.get(root or os.getpid(), ()))
+        for pid in found:
+            found += self.children.get(pid, ())
+        return found
+
+
 def descendants(root: int | None = None) -> list[int]:
-    children: dict[int, list[int]] = {}
-    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
-        if (stat := _stat(pid)) and stat[_STATE] != "Z":
-            children.setdefault(int(stat[_PARENT]), []).append(pid)
-    found = list(children.get(root or os.getpid(), ()))
-    for pid in found:
-        found += children.get(pid, ())
-    return found
+    return Tree().below(root)
 
 
 def end_descendants(spare: Sequence[int] = (), seconds: float = 5.0) -> None:
@@ -79,10 +93,25 @@ def send(pid: int, signum: int) -> None:
         os.kill(pid, signum)
 
 
-def cpu_seconds(pids: Sequence[int]) -> float:
+def cpu_seconds(pids: Collection[int]) -> float:
     """The CPU time of these processes, and of the children that they have waited for."""
     ticks = sum(int(field) for pid in pids for field in _stat(pid)[_CPU_TIMES])
     return ticks / os.sysconf("SC_CLK_TCK")
+
+
+def bytes_moved(pid: int) -> int:
+    """To and from files on a disk or a server, so far."""
+    return sum(map(int, re.findall(r"^(?:read|write)_bytes: (\d+)", _read(pid, "io"), re.MULTILINE)))
+
+
+def has_pending(pid: int, signum: int) -> bool:
+    """Whether it was sent this signal and has not taken it: it blocks it, or is dying of it."""
+    found = re.search(r"^ShdPnd:\s+(\w+)", _read(pid, "status"), re.MULTILINE)
+    return bool(found and int(found[1], 16) >> (signum - 1) & 1)
+
+
+def names_in_group(group: int) -> set[str]:
+    return {_read(pid, "comm").strip() for pid, stat in _live() if int(stat[_GROUP]) == group}
 
 
 def identify(pid: int | None = None) -> dict[str, Any]:
@@ -116,8 +145,19 @@ def _pid_space() -> str:
     return f"{boot} {os.readlink('/proc/self/ns/pid')}"
 
 
+def _live() -> Iterator[tuple[int, list[str]]]:
+    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+        if (stat := _stat(pid)) and stat[_STATE] != "Z":
+            yield pid, stat
+
+
 def _stat(pid: int) -> list[str]:
+    return _read(pid, "stat").rpartition(")")[2].split()
+
+
+def _read(pid: int, name: str) -> str:
     try:
-        return Path(f"/proc/{pid}/stat").read_text(errors="replace").rpartition(")")[2].split()
+        with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
+            return file.read().decode(errors="replace")
     except OSError:
-        return []
+        return ""

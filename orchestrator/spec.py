@@ -10,6 +10,11 @@ from typing import Any, Literal
 from orchestrator import schema
 from orchestrator.schema import Bytes, other_keys, setting
 
+_BESIDE_THE_WORK = (
+    *("checkpoint", "wandb", "steps", "seed", "baseline", "baseline_steps", "check_plan", "on_oom"),
+    *("max_recoveries", "hang_timeout", "out"),
+)
+
 
 @dataclass(frozen=True)
 class WorkloadSpec:
@@ -110,6 +115,12 @@ class LauncherSpec:
     python: str | None = setting(None, "The ranks' interpreter; this one by default.")
     wrap: str | None = setting(None, "A prefix for each node's command, such as `apptainer exec IMAGE`.")
     env: dict[str, str] = setting({}, "The ranks' environment: `+launcher.env.NAME=VALUE`. No secrets.")
+    network_interface: str | None = setting(
+        None, "The interface on which nodes meet and ranks talk, such as `ib0`."
+    )
+    rendezvous_host: str | None = setting(
+        None, "The first node's address for the others; `{host}` is its host name, as in `{host}-ib`."
+    )
     max_restarts: int = setting(3, "Restarts after preemption, a time limit or a lost node.", least=0)
     options: dict[str, Any] = other_keys()
 
@@ -197,6 +208,18 @@ class Spec:
     @property
     def batch_per_rank(self) -> int:
         return self.batch_size // self.world_size
+
+    @property
+    def work(self) -> Spec:
+        """The spec without what cannot move a step's memory, such as its partition or number of steps."""
+        launcher = LauncherSpec(
+            nodes=self.launcher.nodes,
+            ranks_per_node=self.launcher.ranks_per_node,
+            python=self.launcher.python,
+        )
+        optimizer = OptimizerSpec(self.optimizer.name, implementation=self.optimizer.implementation)
+        usual = {name: getattr(Spec(), name) for name in _BESIDE_THE_WORK}
+        return dataclasses.replace(self, launcher=launcher, optimizer=optimizer, **usual)
 
     def twin(self) -> Spec:
         """The same run in eager mode, with nothing recomputed."""

@@ -1,6 +1,13 @@
+import os
+import re
+from unittest import mock
+
 import pytest
 
-from orchestrator.secrets import redact, redact_stream
+from orchestrator.config.cell import Invocation
+from orchestrator.config.loading import load_cells
+from orchestrator.secrets import mask, redact, redact_stream
+from orchestrator.withheld import reveal
 
 KEY = "abab0123456789"
 
@@ -9,6 +16,8 @@ KEY = "abab0123456789"
 def key(monkeypatch):
     monkeypatch.setenv("WANDB_API_KEY", KEY)
     monkeypatch.setenv("TOKENIZERS_PARALLELISM", "false-but-long")
+    with mock.patch.dict(os.environ):
+        yield
 
 
 def test_keys_and_url_passwords_are_masked_and_nothing_else():
@@ -21,3 +30,105 @@ def test_a_key_is_masked_wherever_the_stream_is_cut(size):
     data = f"ab {KEY} and ab{KEY} aba".encode()
     chunks = (data[start : start + size] for start in range(0, len(data), size))
     assert b"".join(redact_stream(chunks)) == b"ab <WANDB_API_KEY> and ab<WANDB_API_KEY> aba"
+
+
+VALUE = "s3cr3tV4lue0123456"
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("PGPASSWORD", "MYSQL_PWD", "DB_PASS", "OPENAI_KEY", "AZURE_STORAGE_KEY", "GH_PAT", "COMET_KEY"),
+        *("AZURE_STORAGE_CONNECTION_STRING", "AWS_SESSION_TOKEN", "SLACK_WEBHOOK_URL", "SENTRY_DSN"),
+    ],
+)
+def test_usual_variables_are_masked(name, monkeypatch):
+    monkeypatch.setenv(name, VALUE)
+    assert redact(f"with {VALUE}.") == f"with <{name}>."
+
+
+def test_a_short_password_is_masked_only_as_a_word_of_its_own(monkeypatch):
+    monkeypatch.setenv("PGPASSWORD", "test")
+    assert redact("is test, not /test/latest test.py") == "is <PGPASSWORD>, not /test/latest test.py"
+
+
+@pytest.mark.parametrize("size", [1, 5, 1000])
+@pytest.mark.parametrize(
+    ("line", "masked"),
+    [
+        ("postgres://me:p@ss/w@db:5432/x", "postgres://<password>@db:5432/x"),
+        ("redis://:hunter2@cache", "redis://<password>@cache"),
+        (f"https://h/x?a=1&token={VALUE}&b=2", "https://h/x?a=1&token=<token>&b=2"),
+        (f"{{'api_key': '{VALUE}'}}", "{'api_key': '<api_key>'}"),
+        (f"Authorization: Bearer {VALUE}", "Authorization: Bearer <Authorization>"),
+        ("['--password', 'abc']", "['--password', '<password>']"),
+        ("é hf_" + "aB" * 17, "é <token>"),
+    ],
+)
+def test_a_log_loses_secrets_that_no_variable_holds(line, masked, size):
+    data = f"{line}\n".encode()
+    chunks = (data[start : start + size] for start in range(0, len(data), size))
+    assert b"".join(redact_stream(chunks)).decode() == f"{masked}\n"
+
+
+def test_what_only_resembles_a_secret_stays():
+    text = (
+        "token: the, no password given, eos_token=endoftext12345 key=loss http://h:80/a@b --sort-key length"
+    )
+    assert redact(text) == text
+    arguments = [
+        "--pad_token",
+        "pad0",
+        "--max_tokens",
+        "4096",
+        "--text_key",
+        "caption",
+        "--use_auth_token",
+        "--x",
+    ]
+    assert mask(arguments) == arguments
+
+
+def test_an_unfinished_line_is_written_once_nothing_more_comes():
+    assert list(redact_stream([b"one\nLoading...", b""]))[:2] == [b"one\n", b"Loading..."]
+
+
+def cell(*overrides, script=()):
+    return load_cells(Invocation(overrides, script=script))[0][0]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "arguments", "real"),
+    [
+        ((), ("--hf_token", VALUE), ["--hf_token", VALUE]),
+        ((), (f"--api-key={VALUE}", f"db.password={VALUE}"), [f"--api-key={VALUE}", f"db.password={VALUE}"]),
+        ((), (f"mysql://me:{VALUE}@db",), [f"mysql://me:{VALUE}@db"]),
+        ((f"+token={VALUE}",), ("-t", "${token}"), ["-t", VALUE]),
+        ((), ("-k", KEY), ["-k", KEY]),
+    ],
+)
+def test_a_scripts_secrets_leave_the_spec_and_come_back(overrides, arguments, real):
+    found = cell(*overrides, script=(__file__, *arguments))
+    assert VALUE not in repr(found)
+    assert KEY not in repr(found)
+    assert reveal(found.spec.script[1:]) == real
+
+
+def test_a_configs_secrets_leave_the_spec_and_keep_their_types():
+    options = (f"+workload.api_key={VALUE}", "+workload.db={password:90210,url:'pg://me:hunter2@db'}")
+    launcher = (
+        "launcher=slurm",
+        "+launcher.env.PGPASSWORD=hunter3",
+        "launcher.setup='export MYSQL_PWD=hunter4'",
+    )
+    found = cell("workload=custom", f"workload.target={__file__}:W", *options, *launcher)
+    assert not re.search(f"{VALUE}|90210|hunter", repr(found))
+    assert reveal(found.spec.workload.options) == {
+        "api_key": VALUE,
+        "db": {"password": 90210, "url": "pg://me:hunter2@db"},
+    }
+    assert reveal(found.spec.launcher.env) == {"PGPASSWORD": "hunter3"}
+
+
+def test_a_vocabularys_token_is_no_secret():
+    assert cell("+launcher.env.EOS_TOKEN=endoftext").spec.launcher.env == {"EOS_TOKEN": "endoftext"}

@@ -69,7 +69,7 @@ class Workload(abc.ABC):
     def _data_path(self) -> Path:
         if self.data.path is None:
             raise InputError(f"data={self.data.name} needs data.path")
-        return Path(self.data.path).expanduser()
+        return Path(os.path.expanduser(self.data.path))
 
 
 class ImageClassifier(Workload):

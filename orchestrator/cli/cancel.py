@@ -13,8 +13,8 @@ from orchestrator.report.status import show_status
 
 def main(arguments: argparse.Namespace) -> int:
     runs = store.find(arguments.runs, Path(arguments.out))
-    runs = lifecycle.with_twins_of_their_own(runs)
-    results = lifecycle.cancel(runs)
+    runs = lifecycle.settle_readable(lifecycle.with_twins_of_their_own(runs))[0]
+    results = lifecycle.cancel(runs, end_grace=True)
     delivery.close_abandoned(runs)
     if arguments.json:
         output.print_json({"runs": results})

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import sys
 from pathlib import Path
 
+from orchestrator import secrets
 from orchestrator.cli import exit_codes, output
 from orchestrator.control import lifecycle
 from orchestrator.errors import InputError
@@ -26,8 +28,8 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.baseline:
         runs, results = _against(store.find_one(arguments.baseline, out), runs)
     else:
-        runs = lifecycle.with_baselines(runs)
-        results = lifecycle.settle(runs)
+        runs, results = lifecycle.settle_readable(lifecycle.with_baselines(runs))
+    results = [_masked(result) for result in results]
     notes = [f"These runs differ in {each}." for each in comparison.differences(results)]
     if arguments.html:
         from orchestrator.report.page import write_page
@@ -41,6 +43,12 @@ def main(arguments: argparse.Namespace) -> int:
     else:
         output.report(results, arguments.json, notes)
     return exit_codes.of_ratio_test(results, arguments.max_ratio) if arguments.max_ratio else exit_codes.DONE
+
+
+def _masked(result: Result) -> Result:
+    """A page or a sheet gets passed on, and a result saved by version 0.1 may hold a secret."""
+    overrides = secrets.mask_overrides(result.overrides)
+    return dataclasses.replace(result, config=secrets.mask(result.config), overrides=overrides)
 
 
 def _against(baseline: Run, runs: list[Run]) -> tuple[list[Run], list[Result]]:

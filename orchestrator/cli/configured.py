@@ -11,7 +11,7 @@ from orchestrator.config.cell import Cell, Invocation
 from orchestrator.config.composing import compose_all
 from orchestrator.config.loading import Purpose, load_cells
 from orchestrator.errors import ConfigError
-from orchestrator.secrets import redact
+from orchestrator.secrets import mask
 
 
 def cells_of(arguments: argparse.Namespace, purpose: Purpose) -> tuple[list[Cell], bool]:
@@ -26,11 +26,11 @@ def cells_of(arguments: argparse.Namespace, purpose: Purpose) -> tuple[list[Cell
     if not arguments.cfg:
         return load_cells(invocation, purpose)
     faults: list[str] = []
-    configs = [each.config for each in compose_all(invocation, faults)[0]]
+    configs = [mask(each.config) for each in compose_all(invocation, faults)[0]]
     if faults:
         raise ConfigError(faults)
     if arguments.json:
-        print(redact(json.dumps(configs[0] if len(configs) == 1 else configs, indent=2)))
+        print(json.dumps(configs[0] if len(configs) == 1 else configs, indent=2))
     else:
-        print(redact("---\n".join(map(OmegaConf.to_yaml, configs))), end="")
+        print("---\n".join(map(OmegaConf.to_yaml, configs)), end="")
     raise SystemExit(0)

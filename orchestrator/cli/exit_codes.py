@@ -38,7 +38,7 @@ def of_ratio_test(results: Sequence[Result], max_ratio: float) -> int:
     for arm in arms:
         baseline = by_id.get(arm.baseline_id or "")
         ratio = arm.vs_baseline.peak_ratio if arm.vs_baseline else None
-        if baseline and baseline.attempts[-1].overrides:
+        if baseline and baseline.recovered_with:
             continue  # the baseline ran out, and was recovered
         if ratio is not None:
             if ratio > max_ratio:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import json
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ _FIGURES = ("requested", "allocated", "reserved", "free", "capacity", "limit")
 
 
 def main(arguments: argparse.Namespace) -> int:
-    source = Path(arguments.source).expanduser()
+    source = Path(os.path.expanduser(arguments.source))
     if arguments.source == "-":
         diagnosis = diagnose_stream(sys.stdin.buffer)
     elif source.exists() and not source.is_dir():
@@ -59,7 +60,9 @@ def _explain_run(arguments: argparse.Namespace) -> int:
         found = store.find([arguments.source], Path(arguments.out))
     except InputError as error:
         raise InputError(f"{arguments.source} is not a log file, and {error}") from None
-    results = lifecycle.settle(found)
+    found, results = lifecycle.settle_readable(found)
+    if not found:
+        raise InputError(f"no run in {arguments.source} can be read")
     # Of a folder of runs, the one to explain is the latest that died.
     result = next((each for each in reversed(results) if each.failure), results[-1])
     if arguments.fixes:

@@ -33,8 +33,7 @@ def main(arguments: argparse.Namespace) -> int:
     started = [attempt for attempt in run.attempts() if attempt.has_started] or run.attempts()
     attempt = Attempt(run, arguments.attempt) if arguments.attempt else started[-1]
     if arguments.json:
-        texts = {name: path.read_text(errors="replace") for name, path in _files(attempt, arguments).items()}
-        print(json.dumps({"id": run.id, "attempt": attempt.number, "logs": texts}, indent=2))
+        sys.stdout.writelines(_as_json(attempt, _files(attempt, arguments)))
         return exit_codes.DONE
 
     offsets, asked = dict[Path, int](), time.monotonic()
@@ -56,6 +55,18 @@ def main(arguments: argparse.Namespace) -> int:
     if not any(offsets.values()):
         print(f"{run.id} has printed nothing; its logs are in {attempt.dir}", file=sys.stderr)
     return exit_codes.DONE
+
+
+def _as_json(attempt: Attempt, files: dict[str, Path]) -> Iterator[str]:
+    """One document in pieces, since logs can be larger than memory."""
+    yield f'{{\n  "id": {json.dumps(attempt.run.id)},\n  "attempt": {attempt.number},\n  "logs": {{'
+    for index, (name, path) in enumerate(files.items()):
+        yield f'{"," if index else ""}\n    {json.dumps(name)}: "'
+        with path.open(errors="replace") as file:
+            while text := file.read(_LONGEST_LINE):
+                yield json.dumps(text)[1:-1]
+        yield '"'
+    yield "\n  }\n}\n"
 
 
 def _files(attempt: Attempt, arguments: argparse.Namespace) -> dict[str, Path]:

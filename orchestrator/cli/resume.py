@@ -3,18 +3,36 @@
 from __future__ import annotations
 
 import argparse
+import os
 from pathlib import Path
 
 from orchestrator.cli import exit_codes, following, output
 from orchestrator.cli.run import see_through
+from orchestrator.config.cell import Invocation
 from orchestrator.control import creating, lifecycle
+from orchestrator.errors import InputError
 from orchestrator.record import store
+from orchestrator.record.folder import Run
 
 
 def main(arguments: argparse.Namespace) -> int:
-    runs = lifecycle.with_twins_of_their_own(store.find(arguments.runs, Path(arguments.out)))
-    again = lifecycle.resume(runs, arguments.detach)
-    runs = store.find([str(run.dir) for run in runs], Path(arguments.out))
+    # An id never has an `=`, and a folder that has one exists.
+    overrides = [word for word in arguments.runs if "=" in word and not os.path.exists(word)]
+    if not (names := [word for word in arguments.runs if word not in overrides]):
+        raise InputError("name the run before its overrides, as in `orchestrator resume RUN steps=200`")
+    found = lifecycle.with_twins_of_their_own(store.find(names, Path(arguments.out)))
+    runs, changes = lifecycle.settle_readable(found)[0], {}
+    if overrides or arguments.script:
+        from orchestrator.control.changing import changes_for
+
+        config_dir = getattr(arguments, "config_dir", None) and os.path.abspath(
+            os.path.expanduser(arguments.config_dir)
+        )
+        changes = changes_for(
+            runs, Invocation(tuple(overrides), False, config_dir, None, tuple(arguments.script))
+        )
+    again = lifecycle.resume(runs, arguments.detach, changes)
+    runs = [Run.open(run.dir) for run in runs]
     left = f"; {len(runs) - len(again)} finished, queued or running already" if len(again) < len(runs) else ""
     output.console(stderr=True).print(f"Resuming {len(again)} run(s){left}.")
     if not arguments.detach:

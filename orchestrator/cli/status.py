@@ -13,8 +13,7 @@ from orchestrator.report.status import show_status
 
 
 def main(arguments: argparse.Namespace) -> int:
-    runs = store.find(arguments.runs, Path(arguments.out))
-    results = lifecycle.settle(runs)
+    runs, results = lifecycle.settle_readable(store.find(arguments.runs, Path(arguments.out)))
     if arguments.json:
         output.print_json({"runs": results})
     elif results:

@@ -19,7 +19,7 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.workspace and not importlib.util.find_spec("wandb_workspaces"):
         raise InputError("--workspace needs one more package: pip install wandb-workspaces")
     runs = lifecycle.with_baselines(store.find(arguments.runs, Path(arguments.out)))
-    lifecycle.settle(runs)
+    runs = lifecycle.settle_readable(runs)[0]
     console, entries = output.console(stderr=arguments.json), {}
 
     def tell(run: Run, outcome: str, reason: str | None = None) -> None:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
+import os
 import re
 import shlex
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from orchestrator import plugins, schema
+from orchestrator import plugins, schema, secrets
 from orchestrator.errors import Fault, InputError
-from orchestrator.secrets import is_secret_name, redact
 from orchestrator.spec import LauncherSpec, Spec, WorkloadSpec
 
 MOST_RANKS = 65_536
@@ -87,16 +87,25 @@ def _settings(name: str, section: WorkloadSpec | LauncherSpec, spec: Spec) -> It
 
 
 def _secrets(spec: Spec) -> Iterator[Fault]:
+    """What a job's own code is given can be withheld from the run folder. Our own keys cannot."""
     fix = "a secret would be saved in the run folder; export it in your shell, or have the job read it from a file"
+    exported = [
+        value for name, value in os.environ.items() if _is_named_secret(name, value) and len(value) >= 8
+    ]
+    options = tuple(f"workload.{name}" for name in spec.workload.options)
     for key, value in schema.flatten(schema.dump(spec)).items():
-        named = key.startswith("launcher.env.") and is_secret_name(key.rpartition(".")[2])
+        if not isinstance(value, str | list) or key.startswith(("script", "compile.options.", *options)):
+            continue
+        named = key.startswith("launcher.env.") and _is_named_secret(key.rpartition(".")[2], value)
         assigned = _ASSIGNMENT.findall(str(value)) if key.startswith("launcher.") else []
-        if (
-            named
-            or any(map(is_secret_name, assigned))
-            or (isinstance(value, str | list) and value and redact(str(value)) != str(value))
-        ):
+        holds_one = any(secret in str(value) for secret in exported) or secrets.has_login(str(value))
+        if named or holds_one or any(map(secrets.is_secret_name, assigned)):
             yield Fault(key, "...", fix)
+
+
+def _is_named_secret(name: str, value: object) -> bool:
+    is_ours = name.startswith(secrets.WITHHELD)
+    return not is_ours and secrets.is_secret_name(name) and secrets.is_secret(name, value)
 
 
 def _launcher(spec: Spec) -> Iterator[Fault]:

@@ -21,6 +21,7 @@ from omegaconf import DictConfig, OmegaConf
 from orchestrator import schema
 from orchestrator.config import sources
 from orchestrator.config.cell import Invocation
+from orchestrator.config.expansion import check_interpolations
 from orchestrator.errors import ConfigError, InputError, suggest
 from orchestrator.spec import Spec
 
@@ -57,6 +58,49 @@ def compose_all(invocation: Invocation, faults: list[str]) -> tuple[list[Compose
             params = [f"{key}={values}" for key, values in (hydra.sweeper.get("params") or {}).items()]
             overrides = composer.parse(params) + overrides
         return [composer.compose(cell) for cell in _expand(overrides, is_sweep, faults)], is_sweep
+
+
+def compose_onto(saved: dict[str, Any], invocation: Invocation, faults: list[str]) -> Composed:
+    """A run's saved config with further overrides."""
+    with sources.open_loader(invocation.config_dir, sources.PRIMARY) as loader:
+        composer = _Composer(loader, sources.PRIMARY, invocation.config_dir, faults)
+        overrides = composer.parse(invocation.overrides)
+        for override in overrides:
+            if override.is_sweep_override():
+                faults.append(f"{override.input_line}: a run goes on with one value; quote it if it is one")
+            elif override.key_or_group == "experiment":
+                faults.append(f"{override.input_line}: an experiment starts runs of its own; use `run`")
+        (lines,) = _expand([each for each in overrides if not each.is_sweep_override()], False, faults)
+        return composer.compose(lines, _escaped(saved))
+
+
+def _escaped(value: Any) -> Any:
+    """What still looks like an interpolation in a saved config is text."""
+    if isinstance(value, dict):
+        return {key: _escaped(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_escaped(item) for item in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+
+def _with_choices(saved: dict[str, Any], fresh: dict[str, Any], chosen: dict[str, Any]) -> dict[str, Any]:
+    """Another option replaces the keys that tell a group's options apart, and leaves its other keys."""
+    config, defaults = dict(saved), schema.dump(Spec())
+    for group in chosen.keys() & sources.groups():
+        old, new, own = saved[group], fresh.get(group, {}), sources.keys_of(group)
+        if old["name"] != chosen[group]:
+            config[group] = {key: old[key] for key in defaults[group]} | {
+                key: value for key, value in new.items() if key in own or value != defaults[group].get(key)
+            }
+    return config
+
+
+def _setting(override: Override) -> Override:
+    """`+key=value` is what started the run, so it may be said again."""
+    if override.type == OverrideType.ADD:
+        override = copy.copy(override)
+        override.type = OverrideType.FORCE_ADD
+    return override
 
 
 def _size(override: Override) -> int:
@@ -149,9 +193,13 @@ class _Composer:
             self._bases[lines] = plain, config.hydra
         return self._bases[lines]
 
-    def compose(self, lines: Sequence[str]) -> Composed:
+    def compose(self, lines: Sequence[str], saved: dict[str, Any] | None = None) -> Composed:
         overrides = [self._parse_line(line) for line in lines]
         base, hydra = self.base(overrides)
+        if saved:
+            chosen = {each.key_or_group: each.value() for each in overrides if self._chooses(each)}
+            base = _with_choices(saved, base, chosen)
+            overrides = [each if self._chooses(each) else _setting(each) for each in overrides]
         sources.tell_of_namesakes(self._config_dir, dict(hydra.runtime.choices))
         config = OmegaConf.create(base)
         OmegaConf.set_struct(config, True)
@@ -214,6 +262,7 @@ class _Composer:
             self._faults.append(f"{override.input_line}: no such key; {suggest(key, siblings or keys)}")
 
     def _resolved(self, config: DictConfig, raw: dict[str, Any], hydra: DictConfig) -> dict[str, Any]:
+        check_interpolations(raw)
         previous = OmegaConf.has_resolver("hydra")
         OmegaConf.register_new_resolver(
             "hydra", lambda path: OmegaConf.select(hydra, path, throw_on_missing=True), replace=previous

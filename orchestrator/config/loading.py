@@ -7,12 +7,11 @@ import os
 import re
 from typing import Any, Literal
 
-from orchestrator import schema
+from orchestrator import schema, secrets, withheld
 from orchestrator.config import algoperf, checks, hardware
 from orchestrator.config.cell import Cell, Invocation
-from orchestrator.config.composing import Composed, compose_all
+from orchestrator.config.composing import Composed, compose_all, compose_onto
 from orchestrator.errors import ConfigError, Fault
-from orchestrator.secrets import redact
 from orchestrator.spec import Spec
 
 Purpose = Literal["run", "plan", "fit"]
@@ -25,12 +24,36 @@ def load_cells(invocation: Invocation, purpose: Purpose = "run") -> tuple[list[C
     """The cells, and whether they are a sweep."""
     faults: list[str] = []
     composed, is_sweep = compose_all(invocation, faults)
-    cells = [Cell(_spec(each, invocation.script, purpose, faults), each.overrides) for each in composed]
+    specs = [_spec(each, invocation.script, purpose, faults) for each in composed]
+    return _cells(composed, specs, faults), is_sweep
+
+
+def load_changes(saved: Spec, invocation: Invocation) -> Cell:
+    """A run's spec with further overrides, or other arguments. It is checked as a new one is."""
+    faults: list[str] = []
+    composed = compose_onto(schema.dump(saved), invocation, faults)
+    spec = _spec(composed, invocation.script, "run", faults)
+    # Such as a workload's file that has gone since: the run has its own copy.
+    earlier: list[str] = []
+    _spec(Composed(schema.dump(saved), (), frozenset(), True), (), "run", earlier)
+    return _cells([composed], [spec], [fault for fault in faults if fault not in earlier])[0]
+
+
+def _cells(composed: list[Composed], specs: list[Spec], faults: list[str]) -> list[Cell]:
+    for each, spec in zip(composed, specs, strict=True):
+        # From here on the masker knows them, also where a key of the user's own passed one on.
+        own = {key: value for key, value in each.config.items() if key not in schema.describe(Spec)[1]}
+        secrets.mask(own, withheld.withhold)
+        if faults:
+            withheld.conceal(spec)
     if faults:
-        distinct = [redact(fault) for fault in dict.fromkeys(faults)]
+        distinct = [secrets.redact(fault) for fault in dict.fromkeys(faults)]
         more = [f"and {len(distinct) - _MOST_FAULTS} more"] * (len(distinct) > _MOST_FAULTS)
         raise ConfigError([*distinct[:_MOST_FAULTS], *more])
-    return cells, is_sweep
+    return [
+        Cell(withheld.conceal(spec), secrets.mask_overrides(each.overrides))
+        for each, spec in zip(composed, specs, strict=True)
+    ]
 
 
 def _spec(composed: Composed, script: tuple[str, ...], purpose: Purpose, faults: list[str]) -> Spec:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,12 +12,15 @@ from typing import Any
 import yaml
 from hydra import version
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_store import ConfigStore
 from hydra.core.utils import setup_globals
+from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
 
 from orchestrator import schema
+from orchestrator.config.expansion import check_aliases
 from orchestrator.errors import InputError, suggest, warn
 from orchestrator.paths import package_dirs
 from orchestrator.spec import Spec
@@ -40,7 +44,7 @@ def open_loader(config_dir: str | None, config_name: str) -> Iterator[ConfigLoad
     with tempfile.TemporaryDirectory() as overlay:
         folders = [ours]
         if config_dir:
-            theirs = Path(config_dir).expanduser().resolve()
+            theirs = Path(os.path.expanduser(config_dir)).resolve()
             if not theirs.is_dir():
                 raise InputError(f"--config-dir {config_dir}: there is no such folder")
             if theirs != ours.resolve():
@@ -55,7 +59,20 @@ def open_loader(config_dir: str | None, config_name: str) -> Iterator[ConfigLoad
         search_path = create_config_search_path(None)
         for folder in reversed(folders):
             search_path.prepend("main", f"file://{folder}", anchor=None)
-        yield ConfigLoaderImpl(search_path)
+        loader = ConfigLoaderImpl(search_path)
+        loader.repository.sources = [
+            _CheckedFiles(each.provider, each.path) if isinstance(each, FileConfigSource) else each
+            for each in loader.repository.sources
+        ]
+        yield loader
+
+
+class _CheckedFiles(FileConfigSource):
+    def load_config(self, config_path: str) -> ConfigResult:
+        file = Path(self.path, self._normalize_file_name(config_path))
+        if file.is_file():
+            check_aliases(_decoded(file.read_bytes()), file)
+        return super().load_config(config_path)
 
 
 def built_in_dir() -> Path:
@@ -68,9 +85,15 @@ def groups() -> list[str]:
     return [next(iter(entry)) for entry in defaults if isinstance(entry, dict)]
 
 
+def keys_of(group: str) -> set[str]:
+    """The keys that the group's built-in options set."""
+    files = (built_in_dir() / group).glob("*.yaml")
+    return {key for file in files for key in yaml.safe_load(file.read_text())}
+
+
 def tell_of_namesakes(config_dir: str | None, choices: dict[str, Any]) -> None:
     """Say which file is used, wherever a user's has the name of a built-in one."""
-    theirs, ours = Path(config_dir or "conf").expanduser(), built_in_dir()
+    theirs, ours = Path(os.path.expanduser(config_dir or "conf")), built_in_dir()
     if not theirs.is_dir() or theirs.resolve() == ours.resolve() or (theirs / "__init__.py").exists():
         return
     for name in (PRIMARY, *(f"{group}/{option}" for group, option in choices.items())):
@@ -141,7 +164,10 @@ def _reaches_primary(entry: object, folder: Path, depth: int) -> bool:
 
 def _read(file: Path) -> dict[str, Any]:
     try:
-        content: Any = OmegaConf.to_container(OmegaConf.create(_decoded(file.read_bytes())))
+        check_aliases(text := _decoded(file.read_bytes()), file)
+        content: Any = OmegaConf.to_container(OmegaConf.create(text))
+    except InputError:
+        raise
     except Exception as error:  # YAML, OmegaConf and the OS each have errors of their own
         raise InputError(f"{file} cannot be read: {' '.join(str(error).split())}") from None
     if not isinstance(content, dict):

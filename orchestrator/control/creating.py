@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -26,11 +27,11 @@ def lay_out(cells: Sequence[Cell]) -> list[Run]:
 
     def new_run(cell: Cell, **fields: Any) -> Run:
         run_id = new_id()
-        folder = Path(cell.spec.out).expanduser().resolve() / run_id
+        folder = Path(os.path.expanduser(cell.spec.out)).resolve() / run_id
         manifest = Manifest(run_id, group, now, cell.spec, cell.overrides, str(Path.cwd()), str(folder))
         return Run(folder, dataclasses.replace(manifest, **fields))
 
-    requested = [new_run(cell, is_baseline=_is_own_twin(cell.spec)) for cell in cells]
+    requested = [new_run(cell, is_baseline=is_own_twin(cell.spec)) for cell in cells]
     twins = {_key(run.spec): run for run in reversed(requested) if run.manifest.is_baseline}
     ordered: dict[str, Run] = {}
     for run in requested:
@@ -88,7 +89,7 @@ def is_requested(run: Run) -> bool:
     return run.manifest.stop_after is None
 
 
-def _is_own_twin(spec: Spec) -> bool:
+def is_own_twin(spec: Spec) -> bool:
     return (
         spec.baseline is True and not spec.script and spec.compile.is_eager and spec.recompute.name == "none"
     )

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import os
 import shutil
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from orchestrator import processes
-from orchestrator.control import creating
+from orchestrator.config.cell import Cell
+from orchestrator.control import creating, reopening
 from orchestrator.control.launchers import JobState, Request, by_launcher, is_trusted, trust
-from orchestrator.errors import InputError, LaunchError, warn
+from orchestrator.errors import InputError, warn
+from orchestrator.node.clock import RunningClock
 from orchestrator.node.watchdog import has_gone_silent
 from orchestrator.record import store
 from orchestrator.record.comparison import compare
@@ -46,6 +50,28 @@ def settle(runs: Sequence[Run]) -> list[Result]:
     """The runs' results as of now. Finishes the work of any recorder that died with its job."""
     states = _close_ended([run for run in with_baselines(runs) if not run.latest().has_ended])
     return _results(runs, states)
+
+
+def settle_readable(runs: Sequence[Run]) -> tuple[list[Run], list[Result]]:
+    """As `settle`, but a folder that cannot be read costs only itself. Gives the runs that could."""
+    with contextlib.suppress(Exception):  # a damaged file can raise anything
+        return list(runs), settle(runs)
+    readable, problems = [], []
+    for run in runs:
+        alone = Run(run.dir, dataclasses.replace(run.manifest, baseline_id=None))
+        for each in (run, alone):  # the trouble may be its baseline's
+            try:
+                readable.append((each, settle([each])[0]))
+                break
+            except Exception as error:
+                problem = f"{run.dir} cannot be read: {error}"
+        else:
+            problems.append(problem)
+    if len(runs) == 1 and problems:
+        raise InputError(problems[0])
+    for problem in problems:
+        warn(f"skipped: {problem}")
+    return [run for run, _ in readable], [result for _, result in readable]
 
 
 def wait(
@@ -114,14 +140,19 @@ def poll_seconds(runs: Sequence[Run]) -> float:
     return min((launcher.poll_seconds for launcher, _ in by_launcher(_reachable(runs))), default=1.0)
 
 
-def cancel(runs: Sequence[Run]) -> list[Result]:
+def cancel(runs: Sequence[Run], end_grace: bool = False) -> list[Result]:
+    """`end_grace` also ends a script that a scheduler's SIGTERM has given time to save."""
     live = [run for run, result in zip(runs, settle(runs), strict=True) if not result.is_final]
-    reachable = _reachable(live)
+    reachable, clock = _reachable(live), RunningClock()
     for run in live:
         run.latest().cancel()
         if not run.latest().read("cancel"):
             raise InputError(f"{run.dir} is not writable; its owner can cancel it")
+        if end_grace:
+            run.latest().end_grace()
         if run not in reachable:
+            while _is_still_ending(run) and clock() < _SECONDS_TO_CANCEL:
+                time.sleep(0.2)
             run.latest().end()
             warn(f"{run.id} started in another folder; if its job still exists, end it through the scheduler")
     for launcher, members in by_launcher(
@@ -133,42 +164,36 @@ def cancel(runs: Sequence[Run]) -> list[Result]:
         for run in live:
             if not run.latest().has_ended:
                 run.latest().cancel()  # a restart may have been opened meanwhile
+                if run.latest().has_grace:
+                    deadline = time.monotonic() + _SECONDS_TO_CANCEL
         time.sleep(0.5)
     return settle(runs)
 
 
-def resume(runs: Sequence[Run], detach: bool) -> list[Run]:
-    """Start a new attempt of each run that is broken. Finished and queued ones are left as they are."""
-    again = []
-    for run in runs:
-        if not run.is_ours and not settle([run])[0].is_final:
-            raise InputError(
-                f"{run.id} may still be running where it started; `orchestrator cancel` closes this copy"
-            )
-    for run, result in zip(runs, settle(runs), strict=True):
-        # An OOM is an outcome, and would only come again.
-        if not result.is_final or result.status == "ok" or (result.status == "oom" and not _host_oom(result)):
-            continue
-        if not run.is_ours:
-            run = run.moved_here()
-        with run.lock():
-            if run.latest().has_ended and len(run.attempts()) == len(result.attempts):
-                run.write_job({"submitter": processes.identify()})
-                run.add_attempt("resume")
-                again.append(run)
+def resume(runs: Sequence[Run], detach: bool, changes: Mapping[str, Cell] | None = None) -> list[Run]:
+    """Start a new attempt of each run that is broken or has `changes`. What is refused leaves no trace."""
+    results = dict(zip((run.id for run in runs), settle(runs), strict=True))
+    changes = changes or {}
+    due = [run for run in runs if reopening.is_due(run, results[run.id], changes.get(run.id))]
+    for run in due:
+        reopening.require_secrets(run, changes.get(run.id))
+    before, again = {}, []
     try:
+        for run in due:
+            with run.lock():
+                if run.latest().has_ended and len(run.attempts()) == len(results[run.id].attempts):
+                    before[run.id] = (run, run.read_job() or {}, run.latest().number)
+                    again.append(reopening.reopened(run, changes.get(run.id)))
         _send(prepare(again, detach))
-    except (LaunchError, InputError) as error:
-        for run in again:
+    except BaseException:
+        for run, job, last in before.values():
             if "submitter" in (run.read_job() or {}):
-                run.latest().end(Ending("failed", str(error)))
+                reopening.restore(run, job, last)
         raise
+    for run in again:
+        if before[run.id][0].manifest.arm_ids and not run.manifest.arm_ids:
+            reopening.release_arms(before[run.id][0])
     return again
-
-
-def _host_oom(result: Result) -> bool:
-    """That depends on what else the node was doing, so another try may pass."""
-    return result.failure is not None and result.failure.kind != "device"
 
 
 def _send(requests: Sequence[Request]) -> None:
@@ -177,8 +202,20 @@ def _send(requests: Sequence[Request]) -> None:
         request.send()
 
 
+def _is_still_ending(run: Run) -> bool:
+    """Ranks whose folder was moved to another file system end by themselves, within seconds."""
+    recorder = (run.latest().read("start") or {}).get("recorder")
+    is_gone = not os.path.exists(os.path.join(run.manifest.dir, "spec.json"))
+    return is_gone and isinstance(recorder, dict) and bool(processes.is_alive(recorder))
+
+
 def _reachable(runs: Sequence[Run]) -> list[Run]:
-    return [run for run in runs if run.is_ours and is_trusted(run.spec.launcher.target)]
+    return [
+        run
+        for run in runs
+        if (run.is_ours or (run.was_moved and "submitter" not in (run.read_job() or {})))
+        and is_trusted(run.spec.launcher.target)
+    ]
 
 
 def _close_ended(runs: Sequence[Run]) -> dict[str, JobState]:
@@ -209,8 +246,15 @@ def _close_ended(runs: Sequence[Run]) -> dict[str, JobState]:
             with run.lock():
                 # A `resume` in another terminal may have submitted a new job since we looked.
                 if run.read_job() in (None, jobs[run.id]):
-                    run.latest().end(states[run.id].ending)
+                    run.latest().end(_ending_of(run, states[run.id]))
     return states
+
+
+def _ending_of(run: Run, state: JobState) -> Ending | None:
+    is_unexplained = not state.ending or state.ending.status in ("lost", "failed", "killed")
+    if is_unexplained and run.was_moved:
+        return Ending("lost", f"its folder was moved from {run.manifest.dir} before it had ended")
+    return state.ending
 
 
 def _results(runs: Sequence[Run], states: dict[str, JobState]) -> list[Result]:

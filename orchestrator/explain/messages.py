@@ -15,6 +15,7 @@ from orchestrator.explain.host_wordings import HOST, SHARED_MEMORY
 from orchestrator.explain.other_wordings import KILLED, LOOK_ALIKES
 from orchestrator.explain.voices import Voice
 from orchestrator.explain.wording import Wording
+from orchestrator.secrets import mask_excerpt
 
 WORDINGS = (*DEVICE, *HOST, *SHARED_MEMORY, *KILLED, *LOOK_ALIKES)
 """Where two match at the same place, the earlier one wins."""
@@ -48,13 +49,6 @@ _SUPPOSING = re.compile(
     re.IGNORECASE,
 )
 _GENERALISING = re.compile(r"[\"']? (?:errors\b|(?:error )?(?:can|may|might|usually|means)\b)")
-_SECRET = re.compile(
-    r"(?i:(?:token|secret|passw(?:or)?d|key|credentials?|authorization)\w*[\"']?\s*[=:]\s*(?:bearer |basic )?"
-    r"|bearer |--(?:token|password|api-key) )(?P<value>\S+)"
-    r"|://(?P<login>[^/\s@]+)@"
-    r"|(?P<token>\b(?:hf_|sk-|gh[pousr]_|github_pat_|xox\w-|wandb_|AKIA|eyJ)[\w.-]{12,}"
-    r"|\b(?=[a-zA-Z]*\d)[a-zA-Z0-9]{32,})"
-)
 _TUNING_FRAME = (
     r"in (?:benchmark_all_configs|do_bench|autotune_to_one_config|coordinate_descent_tuning|benchmark_gpu"
     r"|autotune_select_algorithm|benchmark_choice|do_autotuning"
@@ -94,7 +88,7 @@ class Message:
         # Of the rest of the line, keep what names the error and what ends its sentence.
         ending = re.match(r".{0,120}?(?:\.(?= )|$)", trail)
         text = (lead if len(lead) < 120 else "") + span + (ending[0] if ending else "")
-        return mask_secrets(" ".join(text.split()))[:800]
+        return mask_excerpt(" ".join(text.split()))[:800]
 
     def ends_a_traceback(self) -> bool:
         return bool(
@@ -106,14 +100,6 @@ class Message:
         dense = self.voice.dense
         start = max(since, dense.rfind("traceback(mostrecent", 0, self.start), self.start - 8000)
         return bool(compiled(_TUNING_FRAME).search(dense, start, self.start))
-
-
-def mask_secrets(text: str) -> str:
-    def mask(found: re.Match[str]) -> str:
-        start, end = found.span(found.lastgroup or 0)
-        return f"{text[found.start() : start]}***{text[end : found.end()]}"
-
-    return _SECRET.sub(mask, text)
 
 
 @functools.cache

@@ -10,8 +10,9 @@ from dataclasses import replace
 from orchestrator.explain.advice import Figures, diagnose
 from orchestrator.explain.course import Course, Event
 from orchestrator.explain.diagnosis import OOM_KINDS, Diagnosis
-from orchestrator.explain.messages import Message, find_messages, mask_secrets
+from orchestrator.explain.messages import Message, find_messages
 from orchestrator.explain.voices import Voice
+from orchestrator.secrets import mask_excerpt
 
 # torch's advice names the setting in every message, so that mention proves nothing.
 _EXPANDABLE = re.compile(
@@ -154,7 +155,7 @@ def _all_clear(messages: Sequence[Message], course: Course) -> Diagnosis:
     if error and not any(message.position == error.position for message in notices):
         line = error.voice.lines[error.row]
         summary = "The log ends in an error that is not about memory."
-        return replace(diagnosis, summary=summary, evidence=mask_secrets(line.text)[:300], line=line.number)
+        return replace(diagnosis, summary=summary, evidence=mask_excerpt(line.text)[:300], line=line.number)
     if survived and not (notice and notice.wording.from_outside):
         summary = "Memory ran out at least once, but the job went on."
         advice = "The job is close to its limit. If it skipped batches to go on, use smaller micro-batches."

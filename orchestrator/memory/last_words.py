@@ -13,6 +13,7 @@ from typing import Any
 
 from orchestrator.errors import InputError
 from orchestrator.memory.monitor import Monitor
+from orchestrator.record import peers
 from orchestrator.record.beat import BeatWriter
 from orchestrator.record.events import EventLog
 from orchestrator.record.folder import Attempt
@@ -20,11 +21,6 @@ from orchestrator.secrets import redact
 
 _LONGEST_MESSAGE = 600
 _AUTOTUNING = re.compile(r"in (benchmark_all_configs|do_bench|autotune_to_one_config|benchmark_gpu)\b")
-# What a rank sees when a peer dies under it.
-_PEER_GONE = re.compile(
-    r"Connection (closed|reset) by (remote )?peer|gloo/transport|Gloo connectFullMesh|ncclRemoteError"
-    r"|remote process exited|NCCL communicator was aborted|Failed to recv, got 0 bytes"
-)
 _FIGURES = ("requested_bytes", "allocated_bytes", "reserved_bytes", "free_bytes", "capacity_bytes")
 
 
@@ -67,7 +63,7 @@ def _kind(error: BaseException) -> str:
     from_network = type(error).__name__ in ("DistNetworkError", "DistStoreError")
     return (
         "casualty"
-        if from_network or (isinstance(error, RuntimeError) and _PEER_GONE.search(str(error)))
+        if from_network or (isinstance(error, RuntimeError) and peers.lost_peer(str(error)))
         else "exception"
     )
 
@@ -76,8 +72,8 @@ def _one_line(error: BaseException) -> str:
     if isinstance(error, SystemExit):
         return f"sys.exit({error.code!r}) was called" + ("" if error.code else " before the last step")
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-    # A loader worker's error arrives wrapped, with the real one last. Dynamo's has it second.
-    if lines and lines[0].startswith("Caught "):
+    # A child process's error arrives wrapped, with the real one last. Dynamo's has it second.
+    if lines and lines[0].startswith(("Caught ", "-- Process ")):
         return lines[-1]
     first = " ".join(lines[: 2 if lines and lines[0].endswith(":") else 1])
     return first if isinstance(error, InputError) else f"{type(error).__name__}: {first}".rstrip(": ")

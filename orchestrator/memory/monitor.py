@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import resource
 import statistics
 import time
@@ -11,9 +10,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol, SupportsFloat
 
+from orchestrator.memory import host
 from orchestrator.memory.meter import Meter, Reading
 from orchestrator.record.beat import BeatWriter
 from orchestrator.record.events import EventLog
+from orchestrator.secrets import redact
 
 COLD_STEPS = 2  # optimizer state appears in the first step, and DDP rebuilds its buckets in the second
 SINGLY_RECORDED_STEPS = 32
@@ -58,7 +59,7 @@ class Monitor:
         self.wait_for_device: Callable[[], None] | None = None
         self.step = 0
         self.current_phase = "setup"
-        self._steps_done = 0
+        self._steps_done, self._stride = 0, 1
         self._phases: dict[str, list[int]] = {}
         self._window = _Window()
         self._reading = Reading(0, 0)
@@ -104,8 +105,12 @@ class Monitor:
         window.resident = max(window.resident or 0, self._reading.allocated)
         window.seconds.append(now - self._step_began)
         self.beat.step_done(self.step, self._reading.allocated, self._reading.peak)
-        if cold or self._steps_done <= SINGLY_RECORDED_STEPS or now - self._recorded >= RECORD_SECONDS:
+        is_due = self.step % self._stride == 0 or now - self._recorded >= 2 * RECORD_SECONDS
+        if cold or self._steps_done <= SINGLY_RECORDED_STEPS or is_due:
             self.flush()
+            # A power of two, so that ranks record at the same steps even where their clocks disagree.
+            fitting = RECORD_SECONDS / max(statistics.fmean(window.seconds), 1e-6)
+            self._stride = 2 ** max(0, round(math.log2(fitting)))
 
     def flush(self) -> None:
         """Write the steps that are waiting for their record."""
@@ -128,7 +133,7 @@ class Monitor:
         """Tell the user something about this run, once."""
         if text not in self._notes:
             self._notes.add(text)
-            self.log.append("note", text=text)
+            self.log.append("note", text=redact(text))
 
     def _end_phase(self, last: bool = False) -> None:
         # The reading that ends the last cold step begins the first steady one, from a fresh counter.
@@ -158,6 +163,8 @@ class Monitor:
         if window.seconds:
             # On CUDA the host runs ahead. What it has just waited for the loss is time that the steps took.
             window.seconds[-1] += time.perf_counter() - began
+        own, children = host.of_process(), host.HostMemory(*self.beat.children())
+        host_bytes = own.resident + children.resident
         self.log.append(
             "unfinished" if unfinished else "steps",
             step=window.step,
@@ -167,8 +174,9 @@ class Monitor:
             resident_bytes=window.resident,
             reserved_peak_bytes=self._reserved_peak,
             retries=self._reading.retries,
-            host_bytes=_resident_set(),
-            host_peak_bytes=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
+            host_bytes=host_bytes,
+            host_file_bytes=own.of_files + children.of_files,
+            host_peak_bytes=max(host_bytes, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024),
             step_seconds=statistics.fmean(window.seconds) if window.seconds else None,
             loss=_finite(loss),
             eval_loss=_finite(self._eval_loss),
@@ -183,8 +191,3 @@ def _raise_maxima(phases: dict[str, list[int]], name: str, peak: int, end: int) 
 
 def _finite(value: float | None) -> float | None:
     return value if value is not None and math.isfinite(value) else None
-
-
-def _resident_set() -> int:
-    with open("/proc/self/statm", "rb") as statm:
-        return int(statm.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")

@@ -20,9 +20,13 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator import processes
+from orchestrator.errors import InputError
 from orchestrator.launch import torchrun
+from orchestrator.node import network
+from orchestrator.node.clock import RunningClock
+from orchestrator.node.progress import Progress
 from orchestrator.node.rank import STACK_SIGNAL
-from orchestrator.node.watchdog import SUSPENDED_SECONDS
+from orchestrator.record import peers
 from orchestrator.record.beat import Beat, read_beat
 from orchestrator.record.events import EventLog
 from orchestrator.record.files import write_json
@@ -30,26 +34,28 @@ from orchestrator.record.folder import Attempt
 
 _POLL_SECONDS = 0.05
 _PULSE_SECONDS = 0.5
-_GRACE_SECONDS = 3.0
-_LINGER_SECONDS = 120.0  # a finished script's exit handlers may still be uploading
-_SETUP_SECONDS = 600.0
-_BUSY_SHARE_OF_A_CORE = 0.05
+_SECONDS_TO_END = 3.0
+_SECONDS_WITHOUT_A_FOLDER = 5.0
+_SECONDS_AT_THE_BARRIER = 360.0  # torchrun waits 300 s for the other nodes, and then leaves in peace
 
 
 class Agent:
+    """SIGTERM is a scheduler's, and gives a script time. SIGHUP is from the agent's parent, and does not."""
+
     def __init__(self, attempt: Attempt, node: int) -> None:
         self._attempt, self._node = attempt, node
         self._log = EventLog(attempt.node_file(node, "jsonl"))
         count = attempt.spec.launcher.ranks_per_node or 1
         self._ranks = range(node * count, (node + 1) * count)
-        self._terminated = False
-        self._progress: object = None
-        self._cpu_seconds = 0.0
-        self._began = self._progressed = self._pulsed = time.monotonic()
+        self._signals: set[int] = set()
+        self._clock, self._progress = RunningClock(), Progress(attempt, count)
+        self._pulsed = self._folder_seen = 0.0
+        self._idle_seconds: float | None = 0.0
+        self._torchrun: subprocess.Popen[bytes] | None = None
 
     def run(self, host: str) -> int:
         for signum in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            signal.signal(signum, lambda *_: setattr(self, "_terminated", True))
+            signal.signal(signum, lambda arrived, _: self._signals.add(arrived))
         processes.adopt_orphans()
         self._log.append("start", host=socket.gethostname(), pid=os.getpid())
         code = None
@@ -60,82 +66,101 @@ class Agent:
                         code = self._supervise(self._start(*address, Path(scratch)))
             finally:
                 processes.end_descendants()
+        self._write_pulse(None)  # other nodes may go on for long
         self._log.append("end", code=code)
         return 0 if code == 0 else 1
 
     @contextlib.contextmanager
     def _rendezvous(self, host: str) -> Iterator[tuple[str, int] | None]:
-        """Node 0 holds a free port for the whole run, so no other job can be given it.
-
-        With SO_REUSEADDR, and never listening on it, that does not keep torchrun's store from binding it.
-        """
-        with socket.socket() as holder:
-            if self._node == 0:
-                holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-                holder.bind(("", 0))
-                self._attempt.mark("rendezvous", host=host, port=holder.getsockname()[1])
-                yield host, holder.getsockname()[1]
-                return
-            while not (found := self._marker("rendezvous")) and not self._stop_reason():
-                self._pulse()
-                time.sleep(_POLL_SECONDS)
-            yield (found["host"], found["port"]) if found and "port" in found else None
+        """Node 0 holds two free ports for the whole run: torchrun's, and one for a script's own store."""
+        if self._node == 0:
+            host = network.rendezvous_host(self._attempt.spec.launcher, host)
+            with network.held_port() as port, network.held_port() as script_port:
+                self._attempt.mark("rendezvous", host=host, port=port, script_port=script_port)
+                yield host, port
+            return
+        while not (found := self._marker("rendezvous")) and not self._stop_reason():
+            self._pulse({})
+            time.sleep(_POLL_SECONDS)
+        yield (found["host"], found["port"]) if found and "port" in found else None
 
     def _start(self, host: str, port: int, scratch: Path) -> subprocess.Popen[bytes]:
         command = torchrun.command(self._attempt, self._node, host, port)
         command.insert(command.index("--max-restarts=0"), f"--log-dir={scratch / 'torchrun'}")
         env = torchrun.environment(self._attempt.spec, os.environ, scratch)
-        process = processes.spawn(
-            command, self._attempt.node_file(self._node, "log"), signal.SIGKILL, env=env
+        # torchrun would follow a SIGTERM with a SIGKILL of its own, so we answer it in its place.
+        self._torchrun = processes.spawn(
+            command, self._attempt.node_file(self._node, "log"), signal.SIGKILL, [signal.SIGTERM], env=env
         )
-        self._log.append("torchrun", pid=process.pid, command=command)
-        return process
+        self._log.append("torchrun", pid=self._torchrun.pid, command=command)
+        return self._torchrun
 
     def _supervise(self, process: subprocess.Popen[bytes]) -> int | None:
         """Wait for torchrun. Gives its exit code, or None if we had to end it."""
-        finished_at = None
+        needed = self._clock()
         while (code := process.poll()) is None:
             beats = self._beats()
-            if any(beat.state == "failed" or self._has_vanished(beat) for beat in beats.values()):
-                self._attempt.request_stop("failure")
-            if len(beats) == len(self._ranks) and all(beat.state != "running" for beat in beats.values()):
-                finished_at = finished_at or time.monotonic()
-            reason = self._stop_reason()
-            if reason or (finished_at and time.monotonic() - finished_at > _LINGER_SECONDS):
+            if reason := self._stop_reason():
                 self._end_ranks(process, dump_stacks=reason == "hung")
                 return None
+            if any(self._has_died(rank, beat) for rank, beat in beats.items()):
+                self._attempt.request_stop("failure")
             self._pulse(beats)
+            if self._idle_seconds is not None:
+                needed = self._clock()
+            elif self._clock() - needed > _SECONDS_AT_THE_BARRIER:
+                return 0  # every rank here has left, and it is torchrun that does not
             time.sleep(_POLL_SECONDS)
+        self._stop_reason()
         if code:
-            self._stop_reason()
             self._attempt.request_stop("failure")
         return code
 
-    def _has_vanished(self, beat: Beat) -> bool:
-        # A script may leave without a word, and then only torchrun knows whether that was a failure.
-        if self._attempt.spec.script or beat.state != "running" or os.path.exists(f"/proc/{beat.pid}"):
+    def _has_died(self, rank: int, beat: Beat) -> bool:
+        if beat.state == "failed":
+            return not peers.timed_out(beat.last_words)  # that is a hang, as its keeper is about to say
+        if not beat.is_live or os.path.exists(f"/proc/{beat.pid}"):
             return False
-        # It may have finished between the two looks.
-        return any(later.pid == beat.pid and later.state == "running" for later in self._beats().values())
+        later = self._beats().get(rank)  # it may have finished between the two looks
+        return bool(later and later.is_live)
 
     def _end_ranks(self, process: subprocess.Popen[bytes], dump_stacks: bool) -> None:
-        ours = set(processes.descendants())
-        alive = {rank: beat for rank, beat in self._beats().items() if beat.pid in ours}
+        tree = processes.Tree()
+        alive = {rank: beat for rank, beat in self._beats().items() if beat.pid in tree.below()}
         self._log.append("ending", ranks=list(alive))
         if dump_stacks:
             for beat in alive.values():
                 processes.send(beat.pid, STACK_SIGNAL)
             files = [self._attempt.rank_file(rank, "stack") for rank in alive]
-            _wait(lambda: all(file.exists() and file.stat().st_size for file in files), _GRACE_SECONDS)
+            self._wait(lambda: all(file.exists() and file.stat().st_size for file in files))
             time.sleep(0.2)  # for the rest of each dump
-        process.terminate()
-        _wait(lambda: process.poll() is not None, _GRACE_SECONDS)
+        keepers = tree.children.get(process.pid, [])
+        for keeper in keepers:
+            processes.send(keeper, signal.SIGHUP)
+        self._wait(lambda: not any(os.path.exists(f"/proc/{keeper}") for keeper in keepers))
+        while self._has_grace() and processes.descendants(process.pid):
+            self._pulse(self._beats())
+            time.sleep(_PULSE_SECONDS / 2)
+
+    def _has_grace(self) -> bool:
+        is_hung = (self._idle_seconds or 0) > self._attempt.spec.hang_timeout
+        return self._stop_reason() != "abandoned" and self._attempt.has_grace and not is_hung
 
     def _stop_reason(self) -> str | None:
-        if self._terminated:
-            self._attempt.request_stop("terminated", f"the agent on {socket.gethostname()} was told to end")
+        here = socket.gethostname()
+        if signal.SIGTERM in self._signals:
+            self._attempt.terminate(f"the agent on {here} was sent SIGTERM")
+        elif self._torchrun and processes.has_pending(self._torchrun.pid, signal.SIGTERM):
+            self._attempt.terminate(f"torchrun on {here} was sent SIGTERM")
+        if self._signals - {signal.SIGTERM}:
+            self._attempt.request_stop("terminated", f"the agent on {here} was told to end")
+            return "abandoned"
+        if not self._attempt.run.is_gone:
+            self._folder_seen = self._clock()
+        elif self._clock() - self._folder_seen > _SECONDS_WITHOUT_A_FOLDER:
+            return "abandoned"  # nobody could see or cancel these ranks
         stop = self._marker("stop")
-        return stop.get("reason", "failure") if stop else "terminated" if self._terminated else None
+        return stop.get("reason", "failure") if stop else "terminated" if self._signals else None
 
     def _marker(self, name: str) -> dict[str, Any] | None:
         # Opening the folder makes NFS forget that the file was missing.
@@ -147,41 +172,21 @@ class Agent:
         found = {rank: read_beat(self._attempt.rank_file(rank, "beat")) for rank in self._ranks}
         return {rank: beat for rank, beat in found.items() if beat}
 
-    def _pulse(self, beats: dict[int, Beat] | None = None) -> None:
+    def _pulse(self, beats: dict[int, Beat]) -> None:
         """Tell the recorder that this node is there, and how long its ranks have made no progress."""
-        now = time.monotonic()
-        if now - self._pulsed < _PULSE_SECONDS:
-            return
-        beats = beats or {}
-        progress = [beat.marks for beat in beats.values()]
-        # Starting and compiling pass no boundary, so there the use of the CPU counts as progress.
-        starting = len(beats) < len(self._ranks)
-        # A rank that waits in NCCL spins too, so set-up gets that credit only for a while.
-        early = now - self._began < max(_SETUP_SECONDS, 3 * self._attempt.spec.hang_timeout)
-        busy = [
-            beat.pid for beat in beats.values() if beat.compiler_busy or (early and beat.phase == "setup")
-        ]
-        watched = (
-            processes.descendants()
-            if starting
-            else [*busy, *(p for b in busy for p in processes.descendants(b))]
-        )
-        cpu_seconds = processes.cpu_seconds(watched)
-        working = abs(cpu_seconds - self._cpu_seconds) > _BUSY_SHARE_OF_A_CORE * (now - self._pulsed)
-        all_left = not starting and all(beat.state != "running" for beat in beats.values())
-        was_suspended = now - self._pulsed > SUSPENDED_SECONDS
-        if progress != self._progress or working or was_suspended:
-            self._progressed = now
-        self._progress, self._cpu_seconds, self._pulsed = progress, cpu_seconds, now
-        pulse = {"time": time.time(), "idle_seconds": None if all_left else now - self._progressed}
+        if (now := self._clock()) - self._pulsed >= _PULSE_SECONDS:
+            self._pulsed, self._idle_seconds = now, self._progress.idle_seconds(beats, now)
+            self._write_pulse(self._idle_seconds)
+
+    def _write_pulse(self, idle_seconds: float | None) -> None:
+        pulse = {"time": time.time(), "idle_seconds": idle_seconds}
         with contextlib.suppress(OSError):
             write_json(self._attempt.node_file(self._node, "pulse"), pulse)
 
-
-def _wait(condition: Callable[[], bool], seconds: float) -> None:
-    deadline = time.monotonic() + seconds
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(_POLL_SECONDS / 2)
+    def _wait(self, condition: Callable[[], bool], seconds: float = _SECONDS_TO_END) -> None:
+        deadline = self._clock() + seconds
+        while not condition() and self._clock() < deadline:
+            time.sleep(_POLL_SECONDS / 2)
 
 
 def main() -> int:
@@ -190,7 +195,10 @@ def main() -> int:
     parser.add_argument("--node", type=int, required=True)
     parser.add_argument("--host", required=True, help="node 0's address, as the other nodes reach it")
     arguments = parser.parse_args()
-    return Agent(Attempt.open(arguments.attempt), arguments.node).run(arguments.host)
+    try:
+        return Agent(Attempt.open(arguments.attempt), arguments.node).run(arguments.host)
+    except InputError as error:
+        sys.exit(str(error))
 
 
 if __name__ == "__main__":

@@ -10,7 +10,8 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from orchestrator import processes
+from orchestrator import processes, withheld
+from orchestrator.errors import InputError
 from orchestrator.interpreter import node_command
 from orchestrator.launch.torchrun import command as torchrun_command
 from orchestrator.record.events import EventLog
@@ -34,6 +35,15 @@ def describe_node_commands(run: Run, node: int | str, host: str) -> list[str]:
     ]
 
 
+def _with_secrets(command: list[str], attempt: Attempt) -> list[str]:
+    """A container may start with an empty environment, so there they go on the command line."""
+    wrap = shlex.split(attempt.spec.launcher.wrap or "")
+    variables = [f"{name}={value}" for name, value in withheld.variables(attempt.spec).items()]
+    if not (wrap and variables):
+        return command
+    return [*withheld.reveal(wrap), "env", *variables, *command[len(wrap) :]]
+
+
 class AgentProcess:
     """The agent ends its ranks if we die, and we end them if it does."""
 
@@ -45,8 +55,9 @@ class AgentProcess:
         processes.adopt_orphans()
         command, log = agent_command(attempt, node, host), attempt.node_file(node, "log")
         try:
-            self._process = processes.spawn(command, log, signal.SIGTERM, cwd=cwd or attempt.run.manifest.cwd)
-        except OSError as error:
+            command = _with_secrets(command, attempt)
+            self._process = processes.spawn(command, log, signal.SIGHUP, cwd=cwd or attempt.run.manifest.cwd)
+        except (OSError, InputError) as error:
             self._log.append(
                 "agent_exit", host=socket.gethostname(), code=127, message=f"could not start: {error}"
             )
@@ -69,9 +80,9 @@ class AgentProcess:
 
     def stop(self) -> None:
         """Return only when nothing of this node's share is left."""
-        for end in (subprocess.Popen.terminate, subprocess.Popen.kill):
+        for signum in (signal.SIGHUP, signal.SIGKILL):
             if self.is_running() and self._process:
-                end(self._process)
+                self._process.send_signal(signum)
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     self._process.wait(_SECONDS_TO_CLEAN_UP)
         self.is_running()

@@ -1,4 +1,4 @@
-"""What torchrun starts for each rank: a thin parent that forks the rank, keeps its log and its end.
+"""What torchrun starts for each rank: a thin parent that forks the rank, keeps its log, heartbeat and end.
 
 torchrun keeps whole seconds, and often names a casualty as the root cause. A parent knows the exact
 moment, the exit status, and whether the rank was asked to go.
@@ -8,21 +8,30 @@ from __future__ import annotations
 
 import contextlib
 import os
+import queue
+import select
 import signal
 import sys
 import threading
+import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from orchestrator import processes
-from orchestrator.node import oom_killer
+from orchestrator.memory import host
+from orchestrator.node.oom_killer import OomWatch
 from orchestrator.node.rank import run_rank
-from orchestrator.record.beat import read_beat
+from orchestrator.record import peers
+from orchestrator.record.beat import SharedBeat
 from orchestrator.record.events import EventLog
+from orchestrator.record.files import read_tail
 from orchestrator.record.folder import Attempt
 from orchestrator.secrets import redact_stream
 
 _AWAITED = {signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
+_TICK_SECONDS = 0.1
 _SECONDS_TO_DRAIN = 1.0
+_SECONDS_FOR_CHILDREN = 2.0
 
 
 def main() -> None:
@@ -30,6 +39,7 @@ def main() -> None:
     processes.die_with_parent(signal.SIGKILL, os.getppid())
     keeper = os.getpid()
     signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
+    beat = SharedBeat(attempt.rank_file(rank, "beat"))
     output, ranks_end = os.pipe()
     child = os.fork()
     if child == 0:
@@ -43,50 +53,122 @@ def main() -> None:
             signal.signal(signum, signal.SIG_DFL)
         signal.signal(signal.SIGINT, signal.default_int_handler)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _AWAITED)
-        sys.exit(run_rank(attempt, rank))
+        sys.exit(run_rank(attempt, rank, beat.memory))
     os.close(ranks_end)
-    relay = threading.Thread(target=_relay, args=(output, attempt.rank_file(rank, "log")), daemon=True)
-    relay.start()
-    log = EventLog(attempt.rank_file(rank, "jsonl"))
-    code = _keep(child, log)
-    beat = read_beat(attempt.rank_file(rank, "beat"))
-    if code == 0 and attempt.spec.script and beat and beat.state == "running":
-        log.append("done")  # it left by `os._exit(0)`
-    relay.join(_SECONDS_TO_DRAIN)  # a daemon that the rank started may hold the pipe for ever
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, _AWAITED)
-    if code:
-        os._exit(code if code > 0 else 128 - code)
+    if code := Keeper(attempt, rank, child, beat).keep(output):
+        os._exit(code)  # else we return, as a torchrun that forked us waits for
 
 
-def _relay(pipe: int, log: Path) -> None:
-    """Each rank has a log of its own. Through us, no secret reaches it and a full disk fails no `print`."""
-    for chunk in redact_stream(iter(lambda: os.read(pipe, 2**16), b"")):
-        with contextlib.suppress(OSError), log.open("ab") as file:
-            file.write(chunk)
+class Keeper:
+    def __init__(self, attempt: Attempt, rank: int, child: int, beat: SharedBeat) -> None:
+        self._attempt, self._rank, self._child, self._beat = attempt, rank, child, beat
+        self._log, self._output = EventLog(attempt.rank_file(rank, "jsonl")), attempt.rank_file(rank, "log")
+        self._signals = queue.SimpleQueue[signal.struct_siginfo]()
+        self._was_asked, self._host_peak = False, 0
+
+    def keep(self, output: int) -> int:
+        """Follow the rank to its end, and give the exit code for torchrun."""
+        relay = threading.Thread(target=self._relay, args=(output,), daemon=True)
+        for thread in (
+            relay,
+            *(threading.Thread(target=work, daemon=True) for work in (self._listen, self._weigh)),
+        ):
+            thread.start()
+        oom = OomWatch(self._child)
+        # The rank stays a zombie until its last heartbeat is out, or the agent would think that it vanished.
+        while not (end := os.waitid(os.P_PID, self._child, os.WEXITED | os.WNOHANG | os.WNOWAIT)):
+            oom.look()
+            self._beat.publish()
+            self._take_signal()
+        ended, code = time.time(), end.si_status if end.si_code == os.CLD_EXITED else -end.si_status
+        proof = oom.proof() if code == -signal.SIGKILL else None
+        if code in (-signal.SIGTERM, 128 + signal.SIGTERM):  # a signal to the whole job may reach us second
+            while not self._was_asked and self._take_signal():
+                pass
+        self._end_children(code)
+        relay.join(_SECONDS_TO_DRAIN)  # a daemon that the rank started may hold the pipe for ever
+        gave_up = self._conclude(code, ended)
+        peak = max(self._host_peak, os.wait4(self._child, 0)[2].ru_maxrss * 1024)
+        self._log.append(
+            "exit", time=ended, code=code, was_asked=self._was_asked, oom_proof=proof, host_peak_bytes=peak
+        )
+        # On any other code than 0, torchrun ends the other ranks, which may be saving or showing their stacks.
+        return 0 if self._was_asked or gave_up else code if code >= 0 else 128 - code
+
+    def _listen(self) -> None:
+        # Not sigtimedwait: when a suspension outlasts its timeout, Python makes up a signal.
+        while True:
+            self._signals.put(signal.sigwaitinfo(_AWAITED))
+
+    def _take_signal(self) -> bool:
+        """The rank hears one SIGTERM, since a second would interrupt its handler's save."""
+        try:
+            arrived = self._signals.get(timeout=_TICK_SECONDS)
+        except queue.Empty:
+            return False
+        if arrived.si_signo != signal.SIGCHLD and not self._was_asked:
+            self._was_asked = True
+            if arrived.si_signo == signal.SIGTERM and arrived.si_pid != os.getppid():  # so it went to all
+                self._attempt.request_stop("terminated", f"rank {self._rank} was sent SIGTERM")
+            else:
+                processes.send(self._child, signal.SIGTERM)
+        return True
+
+    def _weigh(self) -> None:
+        for children in host.follow_children(self._child):
+            self._beat.set_children(*children)
+            self._host_peak = max(self._host_peak, host.of_process(self._child).resident + children.resident)
+
+    def _relay(self, pipe: int) -> None:
+        """Each rank has a log of its own. Through us, no secret reaches it and a full disk fails no `print`."""
+        for chunk in filter(None, redact_stream(_chunks(pipe))):
+            with contextlib.suppress(OSError), self._output.open("ab") as file:
+                file.write(chunk)
+        with contextlib.suppress(OSError):
+            self._output.touch()
+
+    def _end_children(self, code: int) -> None:
+        deadline = time.monotonic() + _SECONDS_FOR_CHILDREN
+        while code == 0 and self._attempt.spec.script and (names := processes.names_in_group(self._child)):
+            if time.monotonic() > deadline:
+                text = (
+                    f"The script left {', '.join(sorted(names))} running, which was ended with the run. "
+                    "If it had work to finish, have the script wait for it."
+                )
+                self._log.append("note", text=text)
+                break
+            time.sleep(_TICK_SECONDS)
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._child, signal.SIGKILL)
+
+    def _conclude(self, code: int, ended: float) -> bool:
+        """Only a clean exit makes a rank done. True if it gave up waiting for another."""
+        beat = self._beat.read()
+        if code == 0 and beat and (beat.state == "exiting" or (beat.is_live and self._attempt.spec.script)):
+            self._log.append("done", time=ended)
+            self._beat.set_state("done")
+        words = read_tail(self._output, 2**16) if code == -signal.SIGABRT else beat.last_words if beat else ""
+        gave_up = not self._was_asked and peers.timed_out(words)
+        if gave_up:
+            self._attempt.request_stop("hung", f"rank {self._rank} timed out in a collective")
+        self._beat.publish()
+        self._beat.close()
+        stacks = self._attempt.rank_file(self._rank, "stack")
+        with contextlib.suppress(OSError):
+            if code == 0 and not stacks.stat().st_size:
+                stacks.unlink()
+        return gave_up
 
 
-def _keep(child: int, log: EventLog) -> int:
-    kernel_log, was_asked = oom_killer.KernelLog(), False
+def _chunks(pipe: int) -> Iterator[bytes]:
+    """What comes through the pipe, with an empty chunk for each pause."""
     while True:
-        kills_before = oom_killer.kills_in_our_cgroup()
-        arrived = signal.sigtimedwait(_AWAITED, 1.0)
-        if arrived and arrived.si_signo != signal.SIGCHLD:
-            was_asked = True
-            processes.send(child, signal.SIGTERM)
-        pid, status, usage = os.wait4(child, os.WNOHANG)
-        if pid:
-            break
-    code, proof = os.waitstatus_to_exitcode(status), None
-    if code == -signal.SIGKILL:
-        proof = kernel_log.kill_of(child)
-        if not proof and kills_before is not None and oom_killer.kills_in_our_cgroup() != kills_before:
-            proof = "its cgroup counted an OOM kill in the same second"
-    log.append(
-        "exit", code=code, was_asked=was_asked, oom_proof=proof, host_peak_bytes=usage.ru_maxrss * 1024
-    )
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(child, signal.SIGKILL)
-    return code
+        if not select.select([pipe], [], [], _SECONDS_TO_DRAIN / 4)[0]:
+            yield b""
+            select.select([pipe], [], [])
+        if not (chunk := os.read(pipe, 2**16)):
+            return
+        yield chunk
 
 
 if __name__ == "__main__":

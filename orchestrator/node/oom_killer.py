@@ -5,7 +5,10 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import signal
 from pathlib import Path
+
+from orchestrator import processes
 
 
 def kills_in_our_cgroup(proc: Path = Path("/proc"), cgroups: Path = Path("/sys/fs/cgroup")) -> int | None:
@@ -39,3 +42,23 @@ class KernelLog:
                 if match := re.search(rf"[^;\n]*Killed process {pid} .*", entry.decode(errors="replace")):
                     return match[0]
         return None
+
+
+class OomWatch:
+    """A cgroup counts kills, and does not say whose. One that the process outlives was another's."""
+
+    def __init__(self, pid: int) -> None:
+        self._pid, self._kernel_log, self._kills = pid, KernelLog(), kills_in_our_cgroup()
+
+    def look(self) -> None:
+        kills = kills_in_our_cgroup()
+        # The killer counts first. A large process then takes seconds to die, with the signal pending.
+        if kills != self._kills and not processes.has_pending(self._pid, signal.SIGKILL):
+            self._kills = kills
+
+    def proof(self) -> str | None:
+        """For a process that SIGKILL has ended."""
+        is_counted = self._kills is not None and kills_in_our_cgroup() != self._kills
+        return self._kernel_log.kill_of(self._pid) or (
+            "its cgroup counted an OOM kill as it died" if is_counted else None
+        )

@@ -22,7 +22,7 @@ def plan_recomputation(attempt: Attempt) -> None:
     if attempt.spec.recompute.name == "none" or plan_file.exists():
         return
     previous = Attempt(attempt.run, attempt.number - 1)
-    if previous.changes == attempt.changes and (previous.dir / plan_file.name).exists():
+    if previous.spec.work == attempt.spec.work and (previous.dir / plan_file.name).exists():
         shutil.copyfile(previous.dir / plan_file.name, plan_file)
         return
     from orchestrator.predict.client import plan_recompute
@@ -45,6 +45,8 @@ def open_recovery(attempt: Attempt, records: RunRecords) -> bool:
             fixes = fixes_after_oom(attempt, result)
     except InputError as error:
         spec = attempt.spec
+        if attempt.is_interrupted:
+            return False
         if isinstance(error, UntraceableError) and (spec.recompute.name, spec.mode) == ("none", "train"):
             attempt.mark("note", text=f"Recovery tried the most recomputation, unverified: {error}")
             run.add_attempt("recover", {"recompute": "optimal"}, ["recompute=optimal"])
@@ -52,9 +54,9 @@ def open_recovery(attempt: Attempt, records: RunRecords) -> bool:
         attempt.mark("note", text=f"No recovery was tried: {error}")
         return False
     attempt.mark("fixes", fixes=schema.dump(fixes))
-    tried = [earlier.changes for earlier in run.attempts()]
+    tried = [earlier.spec for earlier in run.attempts()]
     for fix in fixes:
-        if not fix.changes_numbers and attempt.changes | fix.changes not in tried:
+        if not fix.changes_numbers and attempt.spec.changed(fix.changes) not in tried:
             run.add_attempt("recover", fix.changes, fix.overrides)
             return True
     attempt.mark("note", text=f"No recovery was tried: {_why_no_fix(attempt, result)}.")

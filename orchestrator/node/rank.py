@@ -7,10 +7,12 @@ import contextlib
 import faulthandler
 import gc
 import io
+import mmap
 import os
 import signal
 import socket
 import sys
+import threading
 from typing import TYPE_CHECKING, NoReturn
 
 from orchestrator.errors import InputError
@@ -27,12 +29,14 @@ if TYPE_CHECKING:
     import torch
 
 STACK_SIGNAL = signal.SIGRTMIN + 4  # NCCL takes USR1, and schedulers USR2
+_SECONDS_TO_CLEAN_UP = 30.0
 
 
-def run_rank(attempt: Attempt, rank: int) -> int:
+def run_rank(attempt: Attempt, rank: int, shared_beat: mmap.mmap | None = None) -> int:
     spec, monitor = attempt.spec, None
     _offer_stacks(attempt, rank)
-    log, beat = EventLog(attempt.rank_file(rank, "jsonl")), BeatWriter(attempt.rank_file(rank, "beat"))
+    log = EventLog(attempt.rank_file(rank, "jsonl"))
+    beat = BeatWriter(shared_beat or attempt.rank_file(rank, "beat"))
     try:
         snapshot.activate(attempt.run.code_dir)
         import torch
@@ -60,13 +64,18 @@ def run_rank(attempt: Attempt, rank: int) -> int:
             record_error(error, attempt, rank, log, beat, monitor)
         finally:
             _exit(1)
-    log.append(state)
-    beat.finish(state)
-    attempt.rank_file(rank, "stack").unlink(missing_ok=True)
-    if not spec.script:
-        _run_exit_handlers()
-        _exit(0)
-    return 0
+    if state == "done":
+        beat.finish("exiting")  # the keeper has the last word, once threads and exit handlers are through
+        if spec.script:
+            return 0
+    else:
+        # We cut this work short, so its own clean-up may wait for what never comes.
+        state = "done" if state == "stopped" else state
+        log.append(state)
+        beat.finish(state)
+        threading.Timer(_SECONDS_TO_CLEAN_UP, _exit, [0]).start()
+    _run_exit_handlers()
+    return _exit(0)
 
 
 def _offer_stacks(attempt: Attempt, rank: int) -> None:

@@ -12,6 +12,7 @@ from typing import Protocol, TypeVar
 from orchestrator import processes
 from orchestrator.errors import InputError
 from orchestrator.node import preparing
+from orchestrator.node.clock import RunningClock
 from orchestrator.node.watchdog import Watchdog
 from orchestrator.record import store
 from orchestrator.record.folder import Attempt, Ending, Run
@@ -51,6 +52,8 @@ def record(run: Run, nodes: Nodes, retry_on: Collection[str] = (), requeue_on: C
             records = RunRecords(run)
             while not (attempt := run.latest()).has_ended:
                 ending = _run_attempt(attempt, nodes, records)
+                if run.is_gone:  # whoever looks at it in its new place closes it
+                    return False
                 status = judge(records.refresh(), ending)[0]
                 # What comes next exists before this attempt ends, so that nobody takes the run for over.
                 goes_on = _open_next(attempt, status, records, [*retry_on, *requeue_on])
@@ -69,26 +72,28 @@ def record(run: Run, nodes: Nodes, retry_on: Collection[str] = (), requeue_on: C
 
 def _run_attempt(attempt: Attempt, nodes: Nodes, records: RunRecords) -> Ending:
     attempt.mark("start", recorder=processes.identify())
-    if attempt.read("stop"):
+    if attempt.read("stop") and not attempt.read("sigterm"):
         return Ending()
     _publish(attempt.run, records.result())
     try:
-        _unless_cancelled(attempt, lambda: preparing.plan_recomputation(attempt))
+        _unless_interrupted(attempt, lambda: preparing.plan_recomputation(attempt))
     except InputError as error:
         # If the job is being stopped, its agents leave at once, and the launcher names the cause.
         if not attempt.read("stop"):
             return Ending("input", str(error))
     nodes.start(attempt)  # which may wait long for a lost node's replacement
-    watchdog, published, stop_seen = Watchdog(attempt), 0.0, None
+    watchdog, clock = Watchdog(attempt), RunningClock()
+    published, last_wanted = -_RESULT_SECONDS, 0.0
     try:
         while nodes.poll():
-            now = time.monotonic()
+            now = clock()
             if now - published >= _RESULT_SECONDS:
                 watchdog.check()
                 _publish(attempt.run, records.result())
-                published = time.monotonic()
-            stop_seen = stop_seen or (now if attempt.read("stop") else None)
-            if stop_seen and now - stop_seen > _SECONDS_TO_STOP:
+                published = clock()
+            if not attempt.read("stop") or attempt.has_grace:
+                last_wanted = now
+            elif now - last_wanted > _SECONDS_TO_STOP:
                 break
             time.sleep(_POLL_SECONDS)
     finally:
@@ -98,29 +103,41 @@ def _run_attempt(attempt: Attempt, nodes: Nodes, records: RunRecords) -> Ending:
 
 def _open_next(attempt: Attempt, status: str, records: RunRecords, restart_on: Collection[str]) -> bool:
     run, spec = attempt.run, attempt.spec
-    if attempt.read("cancel"):
-        return False
     with contextlib.suppress(OSError):  # on a full disk the run ends here, and can be resumed
-        if status in restart_on and run.count_attempts("restart") < spec.launcher.max_restarts:
+        may_restart = run.count_attempts("restart") < spec.launcher.max_restarts
+        if status in restart_on and may_restart and not attempt.read("cancel"):
             run.add_attempt("restart")
             return True
         # A twin's OOM is its result: recovered, it would no longer be the eager run.
         if status == "oom" and spec.on_oom == "recover" and run.manifest.stop_after is None:
-            return _unless_cancelled(attempt, lambda: preparing.open_recovery(attempt, records))
+            return _recover(attempt, records)
     return False
 
 
-def _unless_cancelled(attempt: Attempt, predicting: Callable[[], T]) -> T:
+def _recover(attempt: Attempt, records: RunRecords) -> bool:
+    """An interruption belongs to the recovery, and not to the OOM before it. So it gets an attempt to end."""
+    goes_on = not attempt.is_interrupted and _unless_interrupted(
+        attempt, lambda: preparing.open_recovery(attempt, records)
+    )
+    if not attempt.is_interrupted:
+        return goes_on
+    following = attempt.run.latest() if goes_on else attempt.run.add_attempt("recover")
+    if cancel := attempt.read("cancel"):
+        following.cancel(str(cancel.get("message") or "cancelled"))
+    else:
+        following.terminate("the job was sent SIGTERM while it planned a recovery")
+    return True
+
+
+def _unless_interrupted(attempt: Attempt, predicting: Callable[[], T]) -> T:
     """Predictions run the user's code in a child, before any agent watches. This ends one that must not go on."""
-    elders, deadline = processes.descendants(), time.monotonic() + max(1800, 3 * attempt.spec.hang_timeout)
+    elders, clock = processes.descendants(), RunningClock()
     with ThreadPoolExecutor(1) as pool:
         work = pool.submit(predicting)
         while not wait([work], _RESULT_SECONDS).done:
-            terminated = (attempt.read("stop") or {}).get("reason") == "terminated"
-            if terminated or attempt.read("cancel") or time.monotonic() > deadline:
+            is_overdue = clock() > max(1800, 3 * attempt.spec.hang_timeout)
+            if attempt.is_interrupted or attempt.run.is_gone or is_overdue:
                 processes.end_descendants(spare=elders)
-    if attempt.read("cancel"):
-        attempt.run.latest().cancel()
     return work.result()
 
 

@@ -23,6 +23,16 @@ def has_gone_silent(attempt: Attempt) -> bool:
     return bool(written) and time.time() - max(written) > max(SILENT_SECONDS, 3 * attempt.spec.hang_timeout)
 
 
+def has_fresh_pulse(attempt: Attempt) -> bool:
+    """Whether a node has lately said that it has ranks running, whatever a scheduler says."""
+    for path in attempt.dir.glob("node*.pulse"):
+        with contextlib.suppress(OSError):
+            is_fresh = time.time() - path.stat().st_mtime < SILENT_SECONDS
+            if is_fresh and (read_json(path) or {}).get("idle_seconds") is not None:
+                return True
+    return False
+
+
 class Watchdog:
     def __init__(self, attempt: Attempt, clock: Callable[[], float] = time.monotonic) -> None:
         self._attempt, self._clock = attempt, clock

@@ -1,10 +1,12 @@
-"""A rank's heartbeat: its place and memory, in a small mapped file.
+"""A rank's heartbeat: its place and memory, in a few bytes that take no system call to write.
 
-Writing it takes no system call, and the kernel keeps it through a SIGKILL or a full disk.
+They are shared with the rank's parent, which copies them to a file. So they outlive a SIGKILL, and no file
+server can stall a step over them.
 """
 
 from __future__ import annotations
 
+import contextlib
 import mmap
 import os
 import struct
@@ -18,6 +20,7 @@ _STATE = struct.Struct("<q??14s")  # pid, compiling, compiler busy, state
 _PLACE_AT = len(_MAGIC)
 _STATE_AT = _PLACE_AT + _PLACE.size
 _WORDS_AT, _SIZE = _STATE_AT + _STATE.size, 1024
+_CHILDREN = struct.Struct("<2q")  # after the heartbeat, and only in shared memory: resident, of files
 
 
 @dataclass(frozen=True)
@@ -34,16 +37,18 @@ class Beat:
     """Whether this step has compiled anything."""
     compiler_busy: bool
     state: str
-    """`running`, `done`, `suspended` or `failed`."""
+    """`running`; `exiting`, while its threads and exit handlers finish; `done`, `suspended` or `failed`."""
     last_words: str
+
+    @property
+    def is_live(self) -> bool:
+        return self.state in ("running", "exiting")
 
 
 class BeatWriter:
-    def __init__(self, path: Path) -> None:
-        with path.open("w+b") as file:
-            file.write(bytes(_SIZE))
-            file.flush()
-            self._map = mmap.mmap(file.fileno(), _SIZE)
+    def __init__(self, target: Path | mmap.mmap) -> None:
+        """`target` is a SharedBeat's memory. A process with no such parent maps the file itself."""
+        self._map = _mapped(target) if isinstance(target, Path) else target
         self._marks = self._steps_done = self._peak = 0
         self._state, self.compiling, self._compiler_busy = "running", False, False
         self.mark(0, "setup", 0, 0)
@@ -67,6 +72,10 @@ class BeatWriter:
         self.compiling, self._compiler_busy = True, busy
         self._write_state()
 
+    def children(self) -> tuple[int, int]:
+        """The host memory of the rank's children, and the part of it that caches files."""
+        return _CHILDREN.unpack_from(self._map, _SIZE) if len(self._map) > _SIZE else (0, 0)
+
     def finish(self, state: str, last_words: str = "") -> None:
         words = last_words.encode(errors="replace")[: _SIZE - _WORDS_AT]
         self._map[_WORDS_AT : _WORDS_AT + len(words)] = words
@@ -78,12 +87,56 @@ class BeatWriter:
         _STATE.pack_into(self._map, _STATE_AT, *state)
 
 
+class SharedBeat:
+    """The parent's side. Make it before the fork."""
+
+    def __init__(self, path: Path) -> None:
+        self.memory = mmap.mmap(-1, _SIZE + _CHILDREN.size)
+        self._path, self._published = path, bytes(_SIZE)
+        self._file: int | None = None
+
+    def read(self) -> Beat | None:
+        return _parse(self.memory[:_SIZE])
+
+    def set_children(self, resident: int, of_files: int) -> None:
+        _CHILDREN.pack_into(self.memory, _SIZE, resident, of_files)
+
+    def set_state(self, state: str) -> None:
+        _STATE.pack_into(
+            self.memory, _STATE_AT, *_STATE.unpack_from(self.memory, _STATE_AT)[:-1], state.encode()
+        )
+
+    def publish(self) -> None:
+        """In place, which needs no room on a disk that has filled up since."""
+        if (data := self.memory[:_SIZE]) != self._published:
+            with contextlib.suppress(OSError):
+                self._file = self._file or os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o666)
+                os.pwrite(self._file, data, 0)
+                self._published = data
+
+    def close(self) -> None:
+        """NFS shows other hosts only what was closed."""
+        with contextlib.suppress(OSError):
+            if self._file:
+                os.close(self._file)
+
+
 def read_beat(path: Path) -> Beat | None:
     try:
         with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-            data = file.read(_SIZE) or b""
+            return _parse(file.read(_SIZE) or b"")
     except OSError:
         return None
+
+
+def _mapped(path: Path) -> mmap.mmap:
+    with path.open("w+b") as file:
+        file.write(bytes(_SIZE))
+        file.flush()
+        return mmap.mmap(file.fileno(), _SIZE)
+
+
+def _parse(data: bytes) -> Beat | None:
     if len(data) < _SIZE or not data.startswith(_MAGIC):
         return None
     fields = (*_PLACE.unpack_from(data, _PLACE_AT), *_STATE.unpack_from(data, _STATE_AT), data[_WORDS_AT:])

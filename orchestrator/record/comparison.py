@@ -12,7 +12,7 @@ _SETTINGS_TO_SHARE = {"torch_version": "torch version", "device_name": "device",
 
 def compare(result: Result, baseline: Result | None) -> Result:
     """The result against this baseline, whatever it was compared with before."""
-    if baseline and baseline.attempts and baseline.attempts[-1].overrides:
+    if baseline and baseline.recovered_with:
         baseline = dataclasses.replace(baseline, status="oom")  # it went on only as another run
     usable = baseline if baseline and baseline.status == result.status == "ok" else None
     compared = dataclasses.replace(

@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from orchestrator.record.beat import Beat, read_beat
 from orchestrator.record.events import Event, EventReader
+from orchestrator.record.files import read_tail
 from orchestrator.record.folder import Attempt
 from orchestrator.record.result import STEP_PHASES, Phase
 from orchestrator.record.series import Point, Series, highest, optional
@@ -62,8 +63,13 @@ class RankRecords:
     def state(self) -> str:
         return next(
             (s for s in ("done", "suspended") if s in self.events),
-            self.beat.state if self.beat else "running",
+            self.beat.state if self.beat and not self.beat.is_live else "running",
         )
+
+    @property
+    def is_exiting(self) -> bool:
+        """Its work has returned, and its process has not ended cleanly yet."""
+        return self.state == "running" and bool(self.beat and self.beat.state == "exiting")
 
     @property
     def steps_done(self) -> int:
@@ -89,6 +95,7 @@ class RankRecords:
         self.host_peak = highest(self.host_peak, optional(int, event.get("host_peak_bytes")))
         if name in ("steps", "unfinished"):
             self._take_steps(event)
+            self.events[name] = event
         elif name == "note":
             self.notes = [*self.notes, str(event["text"])][:_MOST_NOTES]
         elif len(self.events) < _MOST_PHASES:
@@ -160,12 +167,7 @@ class AttemptRecords:
 
     def tail(self, name: str, size: int) -> str:
         """The end of one of the attempt's text files."""
-        path = self.attempt.dir / name
-        if not path.is_file():
-            return ""
-        with path.open("rb") as file:
-            file.seek(max(0, path.stat().st_size - size))
-            return file.read().decode(errors="replace")
+        return read_tail(self.attempt.dir / name, size)
 
     @property
     def steps_done(self) -> int:

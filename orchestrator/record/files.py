@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import uuid
@@ -31,7 +32,7 @@ def write_json(path: Path, data: dict[str, Any], *, keep_first: bool = False) ->
 def read_json(path: Path) -> dict[str, Any] | None:
     """The file's content, or None if it is missing or damaged."""
     try:
-        data = json.loads(path.read_bytes())
+        data = json.loads(path.read_bytes()) if os.path.isfile(path) else None
     except (OSError, ValueError, RecursionError):
         return None
     if not isinstance(data, dict):
@@ -40,6 +41,16 @@ def read_json(path: Path) -> dict[str, Any] | None:
     if isinstance(version, int) and version > FORMAT:
         raise InputError(f"{path} has format {version}, from a newer orchestrator; upgrade to open it")
     return data
+
+
+def read_tail(path: Path, size: int) -> str:
+    """The end of a text file; nothing if it cannot be read."""
+    with contextlib.suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                file.seek(max(0, path.stat().st_size - size))
+                return file.read(size).decode(errors="replace")
+    return ""
 
 
 def _link(source: Path, target: Path) -> bool:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from orchestrator import schema
 from orchestrator.record.digest import AttemptRecords, RankRecords
 from orchestrator.record.findings_attribution import against, attribution_of, recorded
-from orchestrator.record.findings_growth import growth
+from orchestrator.record.findings_growth import growth, host_growth
 from orchestrator.record.findings_retained import retained
 from orchestrator.record.result import STEP_PHASES, Finding, RankResult, Result
 from orchestrator.units import MIB, format_bytes
@@ -28,6 +28,7 @@ def examine(result: Result, records: AttemptRecords) -> Result:
         imbalance = None
     found = (
         leak,
+        host_growth(records, leak),
         _cold_peak(result, records),
         imbalance,
         _graph_breaks(records),

@@ -5,16 +5,17 @@ from __future__ import annotations
 import itertools
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from orchestrator.record.digest import AttemptRecords, RankRecords
 from orchestrator.record.result import Finding, Result
 from orchestrator.record.series import Point
-from orchestrator.units import format_bytes
+from orchestrator.units import MIB, format_bytes
 
 _LEAST_RISE = 0.01  # of the peak, over the steps looked at
 _LEAST_CERTAINTY = 5.0  # the slope over its standard error
+_LEAST_HOST_SHARE, _LEAST_HOST_RISE = 0.05, 64 * MIB  # a heap creeps by itself
 _PARTS = 4
 _FEWEST_POINTS = 3
 _ENOUGH_POINTS = 2 * _PARTS
@@ -27,6 +28,7 @@ class _Measure(NamedTuple):
     evenness: float
     """The least rise from one part of the steps to the next, as a share of the mean rise."""
     fewest_points: int
+    least_rise: Callable[[Point], float] = lambda last: _LEAST_RISE * last.peak_bytes
 
 
 _MEASURES = (
@@ -34,20 +36,49 @@ _MEASURES = (
     # A cache climbs by itself until it has seen the largest batch, but ever more slowly.
     _Measure("reserved_peak_bytes", "Reserved memory", 0.6, 3 * _PARTS),
 )
+_HOST = _Measure(
+    "host_held_bytes",
+    "Host memory",
+    0.5,
+    3 * _PARTS,
+    lambda last: max(_LEAST_HOST_SHARE * (last.host_bytes or 0), _LEAST_HOST_RISE),
+)
 
 
 def growth(result: Result, records: AttemptRecords) -> Finding | None:
-    """For the rank that grows fastest. Only those that rose most are fitted, which keeps many ranks cheap."""
     for measure in _MEASURES:
-        risen = [(rise, rank) for rank in records.ranks.values() if (rise := _rise(rank, measure))]
-        risen.sort(key=lambda pair: -pair[0])
-        for rise, rank in risen[:_RANKS_FITTED]:
-            # The first step is left out: optimizer state and buckets are still settling.
-            points = [p for p in rank.series.points if p.steps and getattr(p, measure.field) is not None][1:]
-            if slope := _latest_slope(points, measure):
-                alike = sum(other >= rise / 2 for other, _ in risen)
-                return _finding(result, rank, points[-1], slope, measure, alike)
+        for rank, last, slope, alike in _growing(records, measure):
+            return _finding(result, rank, last, slope, measure, alike)
     return None
+
+
+def host_growth(records: AttemptRecords, of_tensors: Finding | None) -> Finding | None:
+    """On the CPU, tensors that leak are host memory too, and have their own finding."""
+    explained = (of_tensors.bytes or 0) if of_tensors and records.attempt.spec.device == "cpu" else 0
+    for rank, last, slope, alike in _growing(records, _HOST):
+        if slope > 2 * explained:
+            others = f" and {alike - 1} more" if alike > 1 else ""
+            text = (
+                f"Host memory grows by {format_bytes(slope)} a step on rank {rank.rank}{others}, loader workers "
+                f"included, and has reached {format_bytes(last.host_bytes)}. Look for a data set that keeps what it "
+                "reads, and for large Python lists or dicts, which each worker copies as it touches them."
+            )
+            return Finding("host_growth", text, rank.rank, bytes=round(slope))
+    return None
+
+
+def _growing(records: AttemptRecords, measure: _Measure) -> Iterator[tuple[RankRecords, Point, float, int]]:
+    """Ranks, the fastest first, with their last point, bytes a step, and how many ranks grow alike.
+
+    Only those that rose most are fitted, which keeps many ranks cheap.
+    """
+    risen = [(rise, rank) for rank in records.ranks.values() if (rise := _rise(rank, measure))]
+    risen.sort(key=lambda pair: -pair[0])
+    for rise, rank in risen[:_RANKS_FITTED]:
+        # The first step is left out: optimizer state and buckets are still settling.
+        points = [p for p in rank.series.points if p.steps and getattr(p, measure.field) is not None][1:]
+        if slope := _latest_slope(points, measure):
+            yield rank, points[-1], slope, sum(other >= rise / 2 for other, _ in risen)
 
 
 def _rise(rank: RankRecords, measure: _Measure) -> int:
@@ -58,7 +89,7 @@ def _rise(rank: RankRecords, measure: _Measure) -> int:
         return 0
     last = ends[-1]
     rise: int = getattr(last, measure.field) - min(getattr(point, measure.field) for point in ends)
-    return rise if rise >= _LEAST_RISE * last.peak_bytes else 0
+    return rise if rise >= measure.least_rise(last) else 0
 
 
 def _latest_slope(points: Sequence[Point], measure: _Measure) -> float | None:
@@ -67,7 +98,7 @@ def _latest_slope(points: Sequence[Point], measure: _Measure) -> float | None:
     while len(points) >= fewest:
         steps, sizes = [point.step for point in points], [getattr(point, measure.field) for point in points]
         slope = _slope(steps, sizes, measure.evenness)
-        if slope and slope * (steps[-1] - steps[0]) >= _LEAST_RISE * points[-1].peak_bytes:
+        if slope and slope * (steps[-1] - steps[0]) >= measure.least_rise(points[-1]):
             return slope
         points, fewest = points[len(points) // 2 :], max(fewest, _ENOUGH_POINTS)
     return None

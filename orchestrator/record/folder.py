@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import errno
 import fcntl
 import functools
 import itertools
@@ -55,6 +56,12 @@ class Manifest:
     """The runs beside this one that have it as their baseline."""
     stop_after: int | None = None
     """A twin ends at this step of the full run's schedule."""
+    inode: int | None = field(default=None, compare=False)
+    """The folder's own. It tells the folder that was moved from a copy of it."""
+    checkpoint_name: str | None = None
+    """Its folder in `checkpoint.dir`, where that is not named by its id."""
+    earlier_checkpoint_dirs: tuple[str, ...] = ()
+    """Read until it has a checkpoint of its own, and never written: they may be another run's."""
 
 
 @dataclass(frozen=True)
@@ -86,6 +93,9 @@ class Run:
         self.dir.mkdir(parents=True, exist_ok=True)
         self.write_job(job)
         self.add_attempt("first")
+        Run(self.dir, dataclasses.replace(self.manifest, inode=self.dir.stat().st_ino)).save()
+
+    def save(self) -> None:
         write_json(self.dir / "spec.json", schema.dump(self.manifest))
 
     @property
@@ -105,12 +115,37 @@ class Run:
         """Made in this place by this user. Only then do we believe what it says about its job."""
         return self.manifest.dir == str(self.dir) and self.dir.stat().st_uid == os.getuid()
 
+    @property
+    def was_moved(self) -> bool:
+        """This user's own folder, under another path. Its job is still its own."""
+        status = self.dir.stat()
+        return self.manifest.dir != str(self.dir) and (status.st_ino, status.st_uid) == (
+            self.manifest.inode,
+            os.getuid(),
+        )
+
     def moved_here(self) -> Run:
         """Take over a folder that was moved or copied, as resuming it does."""
         cwd = self.manifest.cwd if Path(self.manifest.cwd).is_dir() else str(Path.cwd())
-        manifest = dataclasses.replace(self.manifest, dir=str(self.dir), cwd=cwd)
-        write_json(self.dir / "spec.json", schema.dump(manifest))
-        return Run(self.dir, manifest)
+        manifest = dataclasses.replace(
+            self.manifest, dir=str(self.dir), cwd=cwd, inode=self.dir.stat().st_ino
+        )
+        if not self.was_moved:  # the original may still need its checkpoints
+            manifest = dataclasses.replace(manifest, checkpoint_name=f"{self.id}-{new_id()}")
+        run = Run(
+            self.dir, dataclasses.replace(manifest, earlier_checkpoint_dirs=self.outside_checkpoint_dirs)
+        )
+        run.save()
+        return run
+
+    @property
+    def is_gone(self) -> bool:
+        """Whether its folder was moved or removed. A file server that does not answer proves nothing."""
+        try:
+            (self.dir / "spec.json").stat()
+        except OSError as error:
+            return error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)
+        return False
 
     @property
     def code_dir(self) -> Path:
@@ -124,7 +159,18 @@ class Run:
     @property
     def checkpoint_dir(self) -> Path:
         chosen = self.spec.checkpoint.dir
-        return Path(self.manifest.cwd, chosen, self.id) if chosen else self.dir / "checkpoints"
+        name = self.manifest.checkpoint_name or self.id
+        return Path(self.manifest.cwd, chosen, name) if chosen else self.dir / "checkpoints"
+
+    @property
+    def checkpoint_dirs(self) -> list[Path]:
+        """Where to look for a checkpoint, in this order."""
+        earlier = map(Path, self.manifest.earlier_checkpoint_dirs)
+        return list(dict.fromkeys([self.checkpoint_dir, *earlier, self.dir / "checkpoints"]))
+
+    @property
+    def outside_checkpoint_dirs(self) -> tuple[str, ...]:
+        return tuple(str(folder) for folder in self.checkpoint_dirs if folder != self.dir / "checkpoints")
 
     def attempts(self) -> list[Attempt]:
         names = os.listdir(self.dir) if self.dir.is_dir() else []
@@ -140,17 +186,26 @@ class Run:
         return [*itertools.takewhile(lambda reason: reason != "resume", reasons)].count(why)
 
     def add_attempt(
-        self, why: Why, changes: Mapping[str, Any] | None = None, overrides: Sequence[str] = ()
+        self,
+        why: Why,
+        changes: Mapping[str, Any] | None = None,
+        overrides: Sequence[str] = (),
+        keep_changes: bool = True,
     ) -> Attempt:
-        """Open the next attempt. It keeps what earlier ones changed in the spec, and adds `changes`."""
+        """Open the next attempt. It keeps what earlier ones changed, unless the run's spec has that now."""
         previous = self.latest()
         attempt = Attempt(self, previous.number + previous.dir.exists())
-        replaced = {override.partition("=")[0] for override in overrides}
-        kept = [override for override in previous.overrides if override.partition("=")[0] not in replaced]
+        replaced = {override.lstrip("+").partition("=")[0] for override in overrides}
+        kept = [
+            override
+            for override in previous.overrides
+            if override.lstrip("+").partition("=")[0] not in replaced
+        ]
         # Made under another name, so that no reader finds an attempt without its description.
         scratch = self.dir / f".{attempt.dir.name}.{new_id()}"
         scratch.mkdir()
-        description = {"changes": previous.changes | dict(changes or {}), "overrides": [*kept, *overrides]}
+        changes = (previous.changes if keep_changes else {}) | dict(changes or {})
+        description = {"changes": changes, "overrides": [*kept, *overrides]}
         write_json(scratch / "attempt.json", {"time": time.time(), "why": why} | description)
         scratch.rename(attempt.dir)
         return attempt
@@ -206,6 +261,8 @@ class Attempt:
 
     @functools.cached_property
     def spec(self) -> Spec:
+        if config := (self.read("config") or {}).get("config"):  # kept when `resume` changed the run's
+            return schema.load(Spec, config)
         return self.run.spec.changed(self.changes) if self.changes else self.run.spec
 
     @property
@@ -244,6 +301,24 @@ class Attempt:
         """The user's wish. It has a marker of its own, so that no restart follows an earlier stop."""
         self.mark("cancel", message=message)
         self.request_stop("cancelled", message)
+
+    def terminate(self, message: str) -> None:
+        """For a SIGTERM from outside. Whoever sent it decides how long a script has to save its work."""
+        self.mark("sigterm")
+        self.request_stop("terminated", message)
+
+    def end_grace(self) -> None:
+        self.mark("kill")
+
+    @property
+    def has_grace(self) -> bool:
+        return bool(self.spec.script and self.read("sigterm") and not self.read("kill"))
+
+    @property
+    def is_interrupted(self) -> bool:
+        """By the user or the scheduler, whatever reason to stop came first."""
+        stop = self.read("stop") or {}
+        return bool(self.read("cancel") or self.read("sigterm") or stop.get("reason") == "terminated")
 
     @property
     def ending(self) -> Ending | None:

@@ -92,7 +92,7 @@ class Ratios:
 class AttemptResult:
     status: str = "queued"
     overrides: tuple[str, ...] = ()
-    """What recovery had changed by this attempt."""
+    """What recovery and `resume` had changed by this attempt."""
     why: str = "first"
     from_step: int | None = None
     steps_done: int = 0
@@ -163,3 +163,10 @@ class Result:
     @property
     def is_final(self) -> bool:
         return self.status not in UNFINISHED
+
+    @property
+    def recovered_with(self) -> tuple[str, ...]:
+        """What was changed to get past a device's OOM."""
+        ran_out = any(each.failure and each.failure.kind == "device" for each in self.attempts[:-1])
+        recovered = any(each.why == "recover" for each in self.attempts)
+        return self.attempts[-1].overrides if ran_out or recovered else ()

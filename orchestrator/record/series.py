@@ -23,9 +23,12 @@ class Point(NamedTuple):
     host_bytes: int | None
     step_seconds: float | None
     loss: float | None
+    host_held_bytes: int | None = None
+    """Host memory without what only caches files."""
 
     @classmethod
     def from_event(cls, event: Event) -> Point:
+        host = optional(int, event.get("host_bytes"))
         return cls(
             int(event["step"]),
             int(event["steps"]),
@@ -34,9 +37,10 @@ class Point(NamedTuple):
             max(int(peak) for peak, _ in event["phases"].values()),
             optional(int, event.get("resident_bytes")),
             optional(int, event.get("reserved_peak_bytes")),
-            optional(int, event.get("host_bytes")),
+            host,
             optional(float, event.get("step_seconds")),
             optional(float, event.get("loss")),
+            None if host is None else host - int(event.get("host_file_bytes") or 0),
         )
 
     def merged(self, later: Point) -> Point:
@@ -49,6 +53,7 @@ class Point(NamedTuple):
             resident_bytes=highest(self.resident_bytes, later.resident_bytes),
             reserved_peak_bytes=highest(self.reserved_peak_bytes, later.reserved_peak_bytes),
             host_bytes=highest(self.host_bytes, later.host_bytes),
+            host_held_bytes=highest(self.host_held_bytes, later.host_held_bytes),
             step_seconds=seconds / steps if steps else None,
         )
 

@@ -82,7 +82,7 @@ def find_one(name: str, out: Path) -> Run:
 
 
 def _named(name: str, out: Path, must_exist: bool) -> list[Run]:
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))
     if (path / "spec.json").exists():
         return [Run.open(path)]
     if name and path.is_dir():
@@ -118,7 +118,12 @@ def _runs_in(folder: Path) -> list[Run]:
 
 def _folders(folder: Path) -> list[Path]:
     names = os.listdir(folder) if folder.is_dir() else []
-    return [folder / name for name in sorted(names) if os.path.exists(f"{folder}/{name}/spec.json")]
+    return [folder / name for name in sorted(names) if _may_be_a_run(f"{folder}/{name}")]
+
+
+def _may_be_a_run(folder: str) -> bool:
+    """One that we may not enter is worth a word."""
+    return os.path.exists(f"{folder}/spec.json") or (os.path.isdir(folder) and not os.access(folder, os.X_OK))
 
 
 def _saved(run: Run) -> Result | None:

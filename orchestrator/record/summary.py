@@ -8,7 +8,7 @@ import statistics
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from orchestrator import schema
+from orchestrator import schema, secrets
 from orchestrator.errors import InputError
 from orchestrator.recompute.plan import RecomputePlan
 from orchestrator.record import findings
@@ -50,7 +50,9 @@ class RunRecords:
         ]
         spec = latest.attempt.spec
         # A recovery changes the run, so what came before it would misstate the peak.
-        alike = [each for each in self.attempts.values() if each.attempt.changes == latest.attempt.changes]
+        alike = [
+            each for each in self.attempts.values() if each is latest or each.attempt.spec.work == spec.work
+        ]
         with_ranks = [each for each in self.attempts.values() if each.ranks]
         newest = list(with_ranks[-1].ranks.values()) if with_ranks else []
         ranks = _rank_results(alike)
@@ -63,7 +65,7 @@ class RunRecords:
             reason=_activity(latest) if attempts[-1].status == "running" else None,
             group=run.manifest.group,
             created=run.manifest.created,
-            overrides=run.manifest.overrides,
+            overrides=secrets.mask_overrides(run.manifest.overrides),
             is_baseline=run.manifest.is_baseline,
             steps=run.manifest.stop_after if spec.script else run.last_step,
             steps_done=with_ranks[-1].steps_done if with_ranks else 0,
@@ -93,7 +95,7 @@ class RunRecords:
             fixes=_fixes(latest),
             attempts=tuple(attempts),
             ranks=tuple(ranks),
-            config=schema.dump(spec),
+            config=secrets.mask(schema.dump(spec)),
         )
         result = dataclasses.replace(result, prediction=_prediction(run, result))
         return findings.examine(result, with_ranks[-1] if with_ranks else latest)
@@ -161,6 +163,11 @@ def _final_loss(attempts: Sequence[AttemptRecords]) -> float | None:
 
 def _activity(records: AttemptRecords) -> str | None:
     beats = [rank.beat for rank in records.ranks.values() if rank.beat]
+    if records.attempt.has_grace:
+        return "it was sent SIGTERM; waiting for the script to save and exit"
+    exiting = [rank.rank for rank in records.ranks.values() if rank.is_exiting]
+    if exiting and not any(beat.state == "running" for beat in beats):
+        return f"waiting for rank {exiting[0]}'s threads and exit handlers to finish"
     if any(beat.compiling for beat in beats):
         return "compiling"
     if not records.nodes and records.attempt.spec.recompute.name != "none":
@@ -178,7 +185,7 @@ def _notes(attempts: Sequence[AttemptRecords], results: Sequence[AttemptResult])
                 else _FROM_SCRATCH
             )
             notes.append(f"Attempt {records.attempt.number} {origin}.")
-        if result.why == "recover":
+        if result.why == "recover" and previous and result.overrides != previous.overrides:
             notes.append(
                 f"Attempt {records.attempt.number} followed an OOM, with {' '.join(result.overrides)}."
             )

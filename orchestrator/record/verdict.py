@@ -10,9 +10,10 @@ from typing import Any
 
 from orchestrator import schema
 from orchestrator.processes import describe_exit
-from orchestrator.record.digest import AttemptRecords
+from orchestrator.record import peers
+from orchestrator.record.digest import AttemptRecords, RankRecords
 from orchestrator.record.folder import Ending
-from orchestrator.record.hangs import judge_hang
+from orchestrator.record.hangs import early_leaver, judge_hang, last_words
 from orchestrator.record.result import OOM_KINDS, Failure
 
 _STATUS_OF_KIND = dict.fromkeys(OOM_KINDS, "oom") | {
@@ -25,13 +26,14 @@ _KIND_OF_ENDING = {"oom": "host", "failed": "exception", "hung": "hang"}
 _ADVICE = {
     "killed": "Nothing proves a lack of host memory. Look at `dmesg` and the scheduler's accounting on that node.",
     "hang": "Read that rank's stack. If the pause is expected, raise hang_timeout.",
-    "timeout": "Ask for more time, or go on with `orchestrator resume`.",
+    "timeout": "Go on with `orchestrator resume`, which also takes a longer launcher.time.",
     "preempted": "Go on with `orchestrator resume`.",
     "lost": "Go on with `orchestrator resume`.",
     "early_exit": "Remove the early exit, or lower `steps`.",
 }
 # A signal to the whole job upsets ranks a moment before anyone has written down why.
 _SIGNAL_SECONDS = 1.0
+_PORT_TAKEN = re.compile(r"EADDRINUSE|address already in use", re.IGNORECASE)
 
 
 def judge(records: AttemptRecords, ending: Ending | None) -> tuple[str, Failure | None]:
@@ -73,7 +75,11 @@ def _first_cause(records: AttemptRecords, ending: Ending) -> Failure:
         # A scheduler's kill reaches the ranks as a bare signal, so it is the scheduler's to explain.
         explained = death.kind == "killed" and ending.status not in (None, "failed", "killed")
         if not explained and (not from_outside or reason == "failure" or time < stopped_at - _SIGNAL_SECONDS):
-            return death
+            return (
+                judge_hang(records, death.message)
+                if death.kind == "hang"
+                else _largest_killed(death, records)
+            )
     if reason == "hung":
         return judge_hang(records, message)
     if cancel:
@@ -98,15 +104,22 @@ def _deaths(records: AttemptRecords) -> Iterator[tuple[float, Failure]]:
         if not error and rank.beat and rank.beat.state == "failed":  # the disk was too full for the record
             kind, _, message = rank.beat.last_words.partition(" ")
             error = {"kind": kind, "message": message, "time": exit_event.get("time", 0.0)}
-        if error:
+        words = last_words(records, rank)
+        if peers.timed_out(words):
+            yield (
+                (error or exit_event)["time"],
+                Failure("hang", f"rank {rank.rank} timed out in a collective"),
+            )
+        elif error:
             if error.get("kind") != "casualty":
                 yield error["time"], schema.load_leniently(Failure, error | {"rank": rank.rank}, "", [])
         elif (
             rank.state == "running"
             and isinstance(exit_event.get("code"), int)
             and not exit_event.get("was_asked")
+            and not peers.lost_peer_in_a_collective(words)
         ):
-            yield exit_event["time"], _silent_death(rank.rank, exit_event)
+            yield exit_event["time"], _silent_death(rank, exit_event)
     for node, events in records.nodes.items():
         host, log = _text(events.get("agent_exit", events.get("start", {})).get("host")), f"node{node}.log"
         code = events.get("end", {}).get("code")
@@ -125,12 +138,28 @@ def _deaths(records: AttemptRecords) -> Iterator[tuple[float, Failure]]:
             )
 
 
-def _silent_death(rank: int, exit_event: dict[str, Any]) -> Failure:
-    code, proof = exit_event["code"], exit_event.get("oom_proof")
+def _largest_killed(death: Failure, records: AttemptRecords) -> Failure:
+    """A cgroup may lose all its ranks to the OOM killer at once. The first to go is then a matter of chance."""
+    first = records.ranks.get(death.rank) if death.rank is not None else None
+    if not first or not first.field("exit", "oom_proof", str):
+        return death
+    killed = [
+        rank
+        for rank in records.ranks.values()
+        if rank.field("exit", "oom_proof", str)
+        and rank.field("start", "host", str) == first.field("start", "host", str)
+    ]
+    largest = max(killed, key=lambda rank: rank.host_peak or 0)
+    return _silent_death(largest, largest.events["exit"])
+
+
+def _silent_death(records: RankRecords, exit_event: dict[str, Any]) -> Failure:
+    rank, code, proof = records.rank, exit_event["code"], exit_event.get("oom_proof")
     if proof:
         return Failure("host", f"the kernel killed it for lack of memory: {proof}", rank)
     if code == 0:
         return Failure("early_exit", "it exited with code 0 before the last step", rank)
+    when = " after its work had returned, in a thread or an exit handler" if records.is_exiting else ""
     crashed = code > 0 or -code in (
         signal.SIGSEGV,
         signal.SIGABRT,
@@ -138,7 +167,7 @@ def _silent_death(rank: int, exit_event: dict[str, Any]) -> Failure:
         signal.SIGFPE,
         signal.SIGILL,
     )
-    return Failure("exception" if crashed else "killed", f"it {describe_exit(code)}", rank)
+    return Failure("exception" if crashed else "killed", f"it {describe_exit(code)}{when}", rank)
 
 
 def _lesser_cause(records: AttemptRecords, ending: Ending) -> Failure:
@@ -155,10 +184,15 @@ def _lesser_cause(records: AttemptRecords, ending: Ending) -> Failure:
     for rank in records.ranks.values():
         if rank.state == "running" and not {"error", "exit"} & rank.events.keys() and rank.rank not in ended:
             return Failure("killed", "it vanished together with its parent, as after a SIGKILL", rank.rank)
+    abandoned = [r for r in records.ranks.values() if peers.lost_peer_in_a_collective(last_words(records, r))]
+    if abandoned and (leaver := early_leaver(records, abandoned[0], is_certain=True)):
+        return leaver
     errors = [(rank.events["error"], rank.rank) for rank in records.ranks.values() if "error" in rank.events]
     if errors:
         error, number = min(errors, key=lambda pair: pair[0]["time"])
         return schema.load_leniently(Failure, error | {"kind": "exception", "rank": number}, "", [])
+    if abandoned:
+        return _silent_death(abandoned[0], abandoned[0].events["exit"])
     for node, events in records.nodes.items():
         if isinstance(code := events.get("end", {}).get("code"), int) and code:
             log = f"node{node}.log"
@@ -187,7 +221,15 @@ def _completed(failure: Failure, records: AttemptRecords) -> Failure:
     witness = rank or min(on_host, key=lambda each: each.steps_done, default=None)
     if witness and witness.beat and failure.step is None:
         extra |= {"step": witness.beat.step, "phase": witness.beat.phase, "compiling": witness.beat.compiling}
-    log = failure.log or (f"rank{rank.rank}.log" if rank else None)
+    logs = [failure.log]
+    if rank:
+        logs += [
+            f"rank{rank.rank}.log",
+            f"node{rank.rank // (attempt.spec.launcher.ranks_per_node or 1)}.log",
+        ]
+    log = next((name for name in logs if name and (attempt.dir / name).is_file()), None)
+    if rank and rank.is_exiting and failure.kind != "early_exit":
+        extra["phase"] = "teardown"
     if rank:
         others = (
             other.rank for other in records.ranks.values() if other is not rank and other.state != "done"
@@ -200,6 +242,8 @@ def _completed(failure: Failure, records: AttemptRecords) -> Failure:
         from orchestrator.explain import diagnose_figures
 
         extra["advice"] = diagnose_figures("host").advice
+    elif attempt.spec.script and _PORT_TAKEN.search(failure.message) and attempt.spec.world_size > 1:
+        extra["advice"] = "If the script starts its own ranks, start it once: set launcher.ranks_per_node=1."
     elif not failure.advice:
         extra["advice"] = _ADVICE.get(failure.kind)
     return dataclasses.replace(failure, log=log and f"{attempt.dir.name}/{log}", **extra)

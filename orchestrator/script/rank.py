@@ -17,6 +17,7 @@ from orchestrator.script import arguments, internals, isolation, running
 from orchestrator.script.hooks import Hooks
 from orchestrator.script.steps import StepFinder
 from orchestrator.train.compiling import CompileWatch
+from orchestrator.withheld import reveal
 
 _READ_AT_START = {
     "cpu": ("OMP_NUM_THREADS",),
@@ -34,8 +35,11 @@ class Stop(BaseException):
 
 
 def run_script(attempt: Attempt, rank: int, device: torch.device, monitor: Monitor) -> str:
+    """Run it, and say how it ended: `done`, or `stopped` at a twin's or trial's last step."""
     spec, manifest = attempt.spec, attempt.run.manifest
-    os.environ.update(spec.launcher.env)  # over torchrun's too: some scripts take any RANK to mean CUDA
+    _host_the_store(attempt)
+    # Over torchrun's too: some scripts take any RANK to mean CUDA.
+    os.environ.update(reveal(spec.launcher.env))
     environment = dict(os.environ)
     sources = attempt.run.code_dir.rglob("*.py")
     finder = StepFinder(monitor, inference=spec.mode == "inference" or not running.may_train(sources))
@@ -72,10 +76,12 @@ def run_script(attempt: Attempt, rank: int, device: torch.device, monitor: Monit
         isolation.isolate(attempt, monitor.note)
     elif spec.baseline is True:
         isolation.list_outputs(attempt, rank, lambda: finder.steps_done > 0)
+    state = "done"
     with Hooks(finder, on_compile):
         try:
-            _run(arguments.command_line(spec))
+            _run(reveal(arguments.command_line(spec)))
         except Stop:
+            state = "stopped"
             if not refusal and _has_group():
                 with contextlib.suppress(RuntimeError):
                     dist.destroy_process_group()
@@ -84,7 +90,7 @@ def run_script(attempt: Attempt, rank: int, device: torch.device, monitor: Monit
     finder.finish()
     if not finder.steps_done:
         monitor.note(_NO_STEPS)
-    return "done"
+    return state
 
 
 def meet_model(finder: StepFinder, device: torch.device, detail: bool, runner: torch.nn.Module) -> None:
@@ -107,6 +113,16 @@ def set_too_late(before: Mapping[str, str], now: Mapping[str, str], device: torc
                 f"The script set {name} after torch had started, to no effect on this rank. "
                 f"Give it as +launcher.env.{name}=VALUE."
             )
+
+
+def _host_the_store(attempt: Attempt) -> None:
+    """Have rank 0 serve the process group's store, as it does under `python`.
+
+    torchrun promises to serve it. A script that picks its own port, or starts its own ranks, would wait for
+    ever at an address where nobody does.
+    """
+    if port := (attempt.read("rendezvous") or {}).get("script_port"):
+        os.environ.update(TORCHELASTIC_USE_AGENT_STORE="False", MASTER_PORT=str(port))
 
 
 def _run(command: list[str]) -> None:

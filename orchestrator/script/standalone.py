@@ -115,7 +115,7 @@ def _device(asked: str | torch.device) -> torch.device:
 
 
 def _new_run(spec: Spec) -> Run:
-    folder = Path(spec.out).expanduser().resolve() / new_id()
+    folder = Path(os.path.expanduser(spec.out)).resolve() / new_id()
     run = Run(folder, Manifest(folder.name, new_id(), time.time(), spec, (), os.getcwd(), str(folder)))
     try:
         run.create({"submitter": processes.identify()})

@@ -10,7 +10,7 @@ from orchestrator import schema
 from orchestrator.record.folder import Run
 from orchestrator.record.result import UNFINISHED, AttemptResult, Failure, Prediction, Ratios, Result
 from orchestrator.report.labels import labels, title
-from orchestrator.secrets import is_secret_name, redact
+from orchestrator.secrets import mask, mask_overrides, redact
 from orchestrator.tracking.rows import metric_name
 from orchestrator.units import format_bytes
 
@@ -41,7 +41,7 @@ class Alert:
 
 def name(run: Run, group: Sequence[Run]) -> str:
     """What it trains, and what tells it from the other runs of its command."""
-    configs = [schema.dump(each.spec) for each in (run, *group)]
+    configs = mask([schema.dump(each.spec) for each in (run, *group)])
     label = "eager" if run.spec.script and run.manifest.is_baseline else labels(configs)[0]
     return clean(f"{title(configs[0])[:60]} {label}")[:_LONGEST_NAME]
 
@@ -49,17 +49,18 @@ def name(run: Run, group: Sequence[Run]) -> str:
 def config(run: Run) -> dict[str, Any]:
     """One level and no dots, which wandb takes for nesting: `compile`, `optimizer_lr`, `batch_size`."""
     spec, manifest = run.latest().spec, run.manifest
-    flat = schema.flatten(schema.dump(spec)) | {"script": " ".join(spec.script) or None}
+    masked = mask(schema.dump(spec))
+    flat = schema.flatten(masked) | {"script": " ".join(masked["script"]) or None}
     values = {
         metric_name(key.removesuffix(".name")): clean(value)
         for key, value in flat.items()
-        if not key.startswith("wandb.") and not is_secret_name(key.rpartition(".")[2])
+        if not key.startswith("wandb.")
     }
     return values | {
         "world_size": spec.world_size,
         "is_baseline": manifest.is_baseline,
         "baseline_id": manifest.baseline_id,
-        "overrides": clean(" ".join(manifest.overrides)),
+        "overrides": clean(" ".join(mask_overrides(manifest.overrides))),
         "run_dir": clean(manifest.dir),
     }
 
@@ -74,7 +75,7 @@ def summary(result: Result, baseline: Result | None) -> dict[str, Any]:
         "predicted_peak_bytes": (result.prediction or Prediction()).allocated_bytes,
         "attempts": len(result.attempts),
         "deaths": len(deaths(result)),
-        "recovered_with": " ".join(result.attempts[-1].overrides) or None,
+        "recovered_with": " ".join(result.recovered_with) or None,
         "notes": "\n".join([*result.notes, *result.baseline_notes]) or None,
         "findings/count": len(result.findings),
     }

@@ -9,6 +9,7 @@ import subprocess
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from orchestrator import processes
 from orchestrator.interpreter import module_command
@@ -71,7 +72,7 @@ def start(command: str, runs: Sequence[Run], folder: Path) -> subprocess.Popen[b
     }
     arguments = [*module_command("orchestrator.tracking.worker"), command, *(str(run.dir) for run in runs)]
     with (folder / "worker.log").open("ab") as log:
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
+        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
         return processes.spawn(arguments, Path(log.name), signal.SIGKILL, env=env, bufsize=0, **pipes)
 
 

@@ -153,16 +153,19 @@ class Rows:
         for rank, sample in apart.items():
             row |= self._memory(f"memory/rank{rank}", f"phases/rank{rank}", [sample])
         if together:
-            row |= self._over_ranks(together)
+            row |= self._over_ranks(together, position)
         return {name: value for name, value in row.items() if value is not None}
 
-    def _over_ranks(self, samples: Mapping[int, _Sample]) -> Row:
+    def _over_ranks(self, samples: Mapping[int, _Sample], position: int) -> Row:
         peaks = {rank: sample.point.peak_bytes for rank, sample in samples.items()}
+        # A record has the loss of its last step only, and a mean needs every rank's at that step.
+        steps = {sample.position for sample in samples.values()}
+        is_whole = len(samples) == len(self._all) and steps == {position}
         return self._memory("memory/worst", "phases/worst", list(samples.values())) | {
             "memory/worst/rank": max(peaks, key=peaks.__getitem__),
             "memory/spread/min_peak_bytes": min(peaks.values()),
             "memory/spread/median_peak_bytes": statistics.median_high(peaks.values()),
-            "train/loss": _mean(sample.point.loss for sample in samples.values()),
+            "train/loss": _mean(sample.point.loss for sample in samples.values()) if is_whole else None,
             "train/eval_loss": _mean(sample.eval_loss for sample in samples.values()),
             "train/step_seconds": highest(*(sample.point.step_seconds for sample in samples.values())),
         }

@@ -17,6 +17,7 @@ from orchestrator.spec import Spec
 from orchestrator.train import compiling, parallel, randomness
 from orchestrator.train.batches import Batch, Batches, to_device
 from orchestrator.train.workload import Workload
+from orchestrator.withheld import reveal
 
 Wrap = Callable[[nn.Module, Spec, torch.device], nn.Module]
 
@@ -60,7 +61,7 @@ def build(
 
         apply_plan(model, recompute)
     if spec.compile.wrapper:
-        runner = plugins.load(spec.compile.wrapper)(runner, **spec.compile.options)
+        runner = plugins.load(spec.compile.wrapper)(runner, **reveal(spec.compile.options))
     runner = parallelize(compile_model(runner, spec, device), spec, device)
     runner.train(spec.mode == "train")
 

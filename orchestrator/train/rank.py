@@ -10,12 +10,13 @@ import torch
 import torch.distributed as dist
 
 from orchestrator.memory.monitor import Monitor
+from orchestrator.processes import PATIENCE_SECONDS
 from orchestrator.recompute.plan import RecomputePlan
 from orchestrator.record.folder import Attempt
 from orchestrator.spec import Spec
 from orchestrator.train import compiling, loop, randomness
 from orchestrator.train.build import Training, build
-from orchestrator.train.checkpoint import CheckpointFolder, Stateful
+from orchestrator.train.checkpoint import CheckpointFolder, Stateful, open_host_group
 from orchestrator.train.saving import Saver
 from orchestrator.train.workload import ignored_keys, load_workload
 
@@ -23,11 +24,12 @@ from orchestrator.train.workload import ignored_keys, load_workload
 def run_workload(attempt: Attempt, rank: int, device: torch.device, monitor: Monitor) -> str:
     """Train, and say how it ended: `done`, or `suspended` after a warning."""
     spec, run = attempt.spec, attempt.run
-    # The recorder finds hangs, and tells them from long compiles. The group must not give up first.
-    patience = datetime.timedelta(seconds=max(4 * 3600, 2 * spec.hang_timeout))
+    patience, host_group = datetime.timedelta(seconds=PATIENCE_SECONDS), None
     if device.type == "cuda":
         # With `device_id`, NCCL takes its memory now, before torch's cache can have filled the card.
-        dist.init_process_group("nccl", timeout=patience, device_id=device)
+        # One rank alone never needs it.
+        dist.init_process_group("nccl", timeout=patience, device_id=device if spec.world_size > 1 else None)
+        host_group = open_host_group(device, patience, monitor.note)
     else:
         dist.init_process_group("gloo", timeout=patience)
     _prepare_device(spec, device, monitor)
@@ -51,8 +53,8 @@ def run_workload(attempt: Attempt, rank: int, device: torch.device, monitor: Mon
 
         attach(monitor, training.model, [training.optimizer] if training.optimizer else [], training.runner)
 
-    checkpoints = CheckpointFolder(run.checkpoint_dir, training, extra_state)
-    done = checkpoints.load_latest(run.last_step) if attempt.number > 1 else 0
+    checkpoints = CheckpointFolder(run.checkpoint_dirs, training, extra_state, host_group)
+    done = checkpoints.load_latest(run.last_step, monitor.note) if attempt.number > 1 else 0
     monitor.beat.step_done(done, 0, 0)
     monitor.log.append("ready", from_step=done)
     saver = Saver(checkpoints, training, monitor, run.last_step, (attempt.dir / "warning.json").exists)

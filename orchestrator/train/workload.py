@@ -11,6 +11,7 @@ import torch
 from orchestrator import plugins
 from orchestrator.errors import InputError
 from orchestrator.spec import DataSpec, Spec
+from orchestrator.withheld import reveal
 
 
 class Workload(Protocol):
@@ -33,7 +34,7 @@ def load_workload(spec: Spec) -> Workload:
         "data": spec.data,
         "seed": spec.seed,
     }
-    workload = plugins.construct(plugins.load(section.target or ""), section.options, offered)
+    workload = plugins.construct(plugins.load(section.target or ""), reveal(section.options), offered)
     missing = [name for name in ("model", "batches", "loss") if not callable(getattr(workload, name, None))]
     if missing:
         raise InputError(f"{section.target} has no {' or '.join(missing)} method; a workload needs all three")

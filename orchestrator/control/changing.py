@@ -1,0 +1,109 @@
+"""What `resume` may change of a run: its overrides are checked against the run's checkpoint."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import os
+import subprocess
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from orchestrator import schema, withheld
+from orchestrator.config.cell import Cell, Invocation
+from orchestrator.config.loading import load_changes
+from orchestrator.control.creating import is_requested
+from orchestrator.errors import ConfigError, Fault
+from orchestrator.interpreter import module_command
+from orchestrator.record import checkpoints, store
+from orchestrator.record.folder import Run
+from orchestrator.spec import Spec
+
+_PROBE_SECONDS, _MARK = 120, "misfit: "
+_NAMED_AT_SUBMISSION = {
+    "out": "a run stays in its folder",
+    "baseline": "a run keeps its baseline",
+    "workload.name": "that is another model",
+    "workload.target": "a run keeps the code that it was submitted with",
+}
+_IN_A_CHECKPOINT = {
+    "optimizer.name": "holds another optimizer's state",
+    "mode": "was written in the other mode",
+    "seed": "holds the random state and the data order of the old one",
+    "data.name": "holds a position in other data",
+    "batch_size": "counts its place in the data in batches of the old size (accumulate saves memory and keeps it)",
+}
+
+
+def changes_for(runs: Sequence[Run], invocation: Invocation) -> dict[str, Cell]:
+    """By run id, each spec with these overrides. A twin of ours follows only what says where and how it runs."""
+    for_twins = tuple(
+        line
+        for line in invocation.overrides
+        if line.lstrip("+~").startswith(("launcher", "hang_timeout", "checkpoint.", "wandb."))
+    )
+    changes = {}
+    for run in sorted(runs, key=lambda run: not is_requested(run)):
+        asked = invocation if is_requested(run) else dataclasses.replace(invocation, overrides=for_twins)
+        if asked.overrides or asked.script:
+            with contextlib.chdir(run.manifest.cwd if os.path.isdir(run.manifest.cwd) else "."):
+                cell = changes[run.id] = load_changes(run.latest().spec, asked)
+                if faults := list(_faults(run, cell.spec)):
+                    raise ConfigError(faults)
+    return changes
+
+
+def _faults(run: Run, new: Spec) -> Iterator[Fault]:
+    old = run.latest().spec
+    before, after = (schema.flatten(schema.dump(spec)) for spec in (old, new))
+    changed = [key for key in before | after if before.get(key) != after.get(key)]
+    afresh = "; start a new run for that"
+    for key in filter(changed.__contains__, _NAMED_AT_SUBMISSION):
+        yield Fault(key.removesuffix(".name"), after[key], _NAMED_AT_SUBMISSION[key] + afresh)
+    if _program(old) != _program(new):
+        yield Fault("script", _program(new), f"{run.id} runs {_program(old) or 'a workload'}{afresh}")
+    saved = checkpoints.by_step(run.checkpoint_dirs)
+    if old.script or not (step := max(saved, default=0) or _step_saved_elsewhere(run)):
+        return
+    checkpoint = f"the checkpoint of step {step}"
+    for key in filter(changed.__contains__, _IN_A_CHECKPOINT):
+        yield Fault(key.removesuffix(".name"), after[key], f"{checkpoint} {_IN_A_CHECKPOINT[key]}{afresh}")
+    if new.world_size != old.world_size:
+        for key in filter(changed.__contains__, ("launcher.nodes", "launcher.ranks_per_node")):
+            yield Fault(key, after[key], f"{checkpoint} needs {old.world_size} rank(s) in all{afresh}")
+    if new.steps < step and "steps" in changed:
+        yield Fault("steps", new.steps, f"{checkpoint} is past that")
+    of_the_model = [key for key in changed if key.startswith("workload.") and key not in _NAMED_AT_SUBMISSION]
+    if saved and of_the_model and (misfit := _misfit(run, new, saved[step])):
+        for key in of_the_model:
+            yield Fault(key, after.get(key), f"{checkpoint} is of another model: {misfit}{afresh}")
+
+
+def _program(spec: Spec) -> str:
+    return " ".join(map(os.path.normpath, spec.script[: 2 if spec.script[:1] == ("-m",) else 1]))
+
+
+def _step_saved_elsewhere(run: Run) -> int:
+    """For a checkpoint.dir that only the cluster's nodes reach."""
+    section = run.spec.checkpoint
+    if not (section.dir and section.every) or run.checkpoint_dir.exists():
+        return 0
+    return store.load(run).steps_done // section.every * section.every
+
+
+def _misfit(run: Run, spec: Spec, checkpoint: Path) -> str | None:
+    """None also where the model cannot be built here. The ranks look again before they load anything."""
+    command = module_command("orchestrator.train.checkpoint_probe", spec.launcher.python)
+    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+        answer = subprocess.run(
+            [*command, str(run.code_dir), str(checkpoint), _MARK],
+            input=json.dumps(schema.dump(spec)),
+            env=os.environ | withheld.reveal(spec.launcher.env) | {"ORCHESTRATOR_PLANNING": "1"},
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_PROBE_SECONDS,
+        )
+        return answer.stdout.partition(_MARK)[2].strip() or None
+    return None

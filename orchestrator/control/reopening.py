@@ -1,0 +1,106 @@
+"""What `resume` does to a run's folder before it submits it again."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import shutil
+
+from orchestrator import processes, schema, withheld
+from orchestrator.config.cell import Cell
+from orchestrator.control import creating
+from orchestrator.errors import InputError, warn
+from orchestrator.interpreter import copy_runtime, needs_runtime
+from orchestrator.record import store
+from orchestrator.record.folder import Run
+from orchestrator.record.result import Result
+from orchestrator.spec import Spec
+
+
+def is_due(run: Run, result: Result, change: Cell | None) -> bool:
+    is_changed = creating.is_requested(run) and change is not None and not _only_gives_secrets(run, change)
+    if not result.is_final:
+        if not run.is_ours:
+            raise InputError(
+                f"{run.id} may still be running where it started; `orchestrator cancel` closes this copy"
+            )
+        if is_changed:
+            raise InputError(f"{run.id} is {result.status}; to change it, `orchestrator cancel` it first")
+        if result.reason and "orchestrator cancel" in result.reason:
+            warn(f"{run.id} is not resumed: {result.reason}")
+        return False
+    # A device's OOM is an outcome, and would only come again. The host's depends on what else the node does.
+    return is_changed or (result.failure is not None and result.failure.kind != "device")
+
+
+def _only_gives_secrets(run: Run, change: Cell) -> bool:
+    return change.spec == run.latest().spec and bool(withheld.variables(change.spec))
+
+
+def require_secrets(run: Run, change: Cell | None) -> None:
+    spec = change.spec if change else run.latest().spec
+    if keys := withheld.missing(spec):
+        words = [f"{key}=..." for key in keys if key != "script"]
+        words += [f"-- {spec.script[0]} ARG..."] if "script" in keys else []
+        raise InputError(
+            f"{run.id} was given a secret, which is never saved; give it again: "
+            f"orchestrator resume {run.id} {' '.join(words)}"
+        )
+
+
+def reopened(run: Run, change: Cell | None) -> Run:
+    run.write_job({"submitter": processes.identify()})
+    if not run.is_ours:
+        run = run.moved_here()
+    if change and change.spec != run.latest().spec:
+        for attempt in run.attempts():
+            attempt.mark("config", config=schema.dump(attempt.spec))
+        run = _changed(run, change)
+        run.save()
+        run.add_attempt("resume", overrides=change.overrides, keep_changes=False)
+    else:
+        run.add_attempt("resume")
+    if needs_runtime(run.spec.launcher):
+        copy_runtime(run.runtime_dir)  # an older copy could not read what this version writes
+    return run
+
+
+def _changed(run: Run, change: Cell) -> Run:
+    old, new = run.latest().spec, change.spec
+    manifest = dataclasses.replace(run.manifest, config=new)
+    if new.checkpoint.dir != old.checkpoint.dir:
+        manifest = dataclasses.replace(manifest, earlier_checkpoint_dirs=run.outside_checkpoint_dirs)
+    # Side by side with a run that does other work, a ratio would mislead.
+    is_other_work = _eager_work(new) != _eager_work(old)
+    if creating.is_requested(run) and (
+        is_other_work or (new.compile, new.recompute) != (old.compile, old.recompute)
+    ):
+        manifest = dataclasses.replace(manifest, arm_ids=(), is_baseline=creating.is_own_twin(new))
+        if is_other_work and manifest.baseline_id and store.baseline_of(run):
+            warn(
+                f"{run.id} no longer does the work of its baseline {manifest.baseline_id}, so it gets no ratio"
+            )
+            manifest = dataclasses.replace(manifest, baseline_id=None, baseline_dir=None)
+    return Run(run.dir, manifest)
+
+
+def _eager_work(spec: Spec) -> Spec:
+    """A cap decides whether a run fits, and not what it needs."""
+    return spec.twin().work.changed({"memory.limit": None})
+
+
+def release_arms(baseline: Run) -> None:
+    """They keep the comparison that they have."""
+    for arm_id in baseline.manifest.arm_ids:
+        with contextlib.suppress(InputError, OSError):
+            arm = Run.open(baseline.dir.parent / arm_id)
+            Run(arm.dir, dataclasses.replace(arm.manifest, baseline_id=None, baseline_dir=None)).save()
+
+
+def restore(run: Run, job: dict[str, object], last: int) -> None:
+    with run.lock():
+        for attempt in run.attempts():
+            if attempt.number > last:
+                shutil.rmtree(attempt.dir)
+        run.save()
+        run.write_job(job)
