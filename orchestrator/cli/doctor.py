@@ -18,6 +18,7 @@ from orchestrator.cli import exit_codes, output
 from orchestrator.cli.configured import cells_of
 from orchestrator.control import site_checks
 from orchestrator.control.launchers import load_launcher
+from orchestrator.control.network_check import check_collective
 from orchestrator.control.site_checks import Check
 from orchestrator.errors import InputError
 from orchestrator.interpreter import needs_runtime
@@ -38,6 +39,13 @@ def main(arguments: argparse.Namespace) -> int:
     console, checks = output.console(stderr=arguments.json), []
     for check in examine(cells[0].spec):
         checks.append(dataclasses.replace(check, detail=redact(check.detail)))
+        _show(console, checks[-1])
+    # Where a first job could not run, or not in time, a second would say nothing new.
+    is_clear = not any(
+        check.status == "fail" or (check.name, check.status) == ("test job", "warn") for check in checks
+    )
+    if cells[0].spec.launcher.nodes > 1 and is_clear:
+        checks.append(check_collective(cells[0].spec))
         _show(console, checks[-1])
     failed = sum(check.status == "fail" for check in checks)
     console.print(f"\n{failed} thing(s) must be fixed." if failed else "\nNothing must be fixed.")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 from orchestrator.explain.diagnosis import OOM_KINDS, Cause, Diagnosis, Kind
 from orchestrator.units import GIB, MIB, format_bytes
@@ -44,6 +44,7 @@ class Figures:
     unallocated_bytes: int | None = None
     process_bytes: int | None = None
     private_pool_bytes: int | None = None
+    shortfall_bytes: int | None = None
     autotuning: bool = False
     expandable_segments: bool = False
 
@@ -252,7 +253,16 @@ def _device_advice(cause: Cause | None, figures: Figures) -> str:
     return f"The job needs more memory than the device has{_shortfall(figures)}. {_SHRINK}{_foreign(figures)}"
 
 
+def with_own_advice(diagnosis: Diagnosis, figures: Figures, advice: str) -> Diagnosis:
+    lack = _shortfall(figures)
+    return replace(
+        diagnosis, advice=f"The job needs more memory than it has{lack}. {advice}" if lack else advice
+    )
+
+
 def _shortfall(figures: Figures) -> str:
+    if figures.shortfall_bytes:
+        return f": {format_bytes(figures.shortfall_bytes)} more"
     if figures.requested_bytes is None or figures.free_bytes is None:
         return ""
     short = figures.requested_bytes - figures.free_bytes - figures.idle

@@ -166,13 +166,6 @@ DEVICE = (
         {"requested_bytes": r"allocating SIZE", "allocated_bytes": r"so far: SIZE"},
     ),
     Wording(
-        "XLA",
-        "device",
-        r"resource_exhausted: out of memory|ran out of memory in memory space hbm",
-        OOM,
-        {"requested_bytes": r"to allocate SIZE"},
-    ),
-    Wording(
         "torch",
         "device",
         r"torch\.(?:cuda\.)?outofmemoryerror|(?<![.])outofmemoryerror:",

@@ -30,6 +30,8 @@ _DROPPED = bytes(
 class Excerpt:
     first_line: int
     data: bytes
+    first_line_by_returns: int = 1
+    """In a log whose lines end in a bare carriage return."""
 
 
 @dataclass
@@ -55,10 +57,12 @@ def select_excerpts(blocks: Iterable[bytes], anchors: Iterable[str]) -> list[Exc
     families = _families({skeleton(anchor.encode()) for anchor in anchors})
     sightings: dict[bytes, _Sightings] = {}
     kept: dict[int, Excerpt] = {}
-    line, overlap, index = 1, b"", 0
+    line, returns, overlap, index, last_byte = 1, 1, b"", 0, b""
     for index, block in enumerate(blocks):
-        kept[index] = Excerpt(line, block)
+        kept[index] = Excerpt(line, block, returns)
         line += block.count(b"\n")
+        returns += block.count(b"\r") if line <= 2 else 0
+        last_byte = block[-1:] or last_byte
         letters = overlap + skeleton(block)
         overlap = letters[-_LONGEST_ANCHOR:]
         # Searching backwards is about three times as fast for needles this short.
@@ -70,7 +74,14 @@ def select_excerpts(blocks: Iterable[bytes], anchors: Iterable[str]) -> list[Exc
                 sightings[needle] = _Sightings(index, index)
         if index % 256 == 255:
             kept = _pruned(kept, sightings.values(), index)
-    return _joined(_pruned(kept, sightings.values(), index))
+    kept = _pruned(kept, sightings.values(), index)
+    # Beside line feeds, a carriage return only redraws a progress bar. An editor may have added a last one.
+    if line - (last_byte == b"\n") == 1:
+        kept = {
+            i: Excerpt(each.first_line_by_returns, each.data.replace(b"\r", b"\n"))
+            for i, each in kept.items()
+        }
+    return _joined(kept)
 
 
 def _families(needles: set[bytes]) -> dict[bytes, list[bytes]]:

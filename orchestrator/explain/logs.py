@@ -31,5 +31,5 @@ def diagnose_file(path: str | os.PathLike[str]) -> Diagnosis:
 
 
 def diagnose_text(text: str) -> Diagnosis:
-    # The carriage return keeps text from passing for the magic number of an archive.
-    return diagnose_stream(io.BytesIO(b"\r" + text.encode(errors="ignore")))
+    # The NUL, which is dropped, keeps text from passing for the magic number of an archive.
+    return diagnose_stream(io.BytesIO(b"\0" + text.encode(errors="ignore")))

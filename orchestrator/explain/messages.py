@@ -12,12 +12,13 @@ from typing import Any, Literal
 
 from orchestrator.explain.device_wordings import DEVICE, HEADLESS
 from orchestrator.explain.host_wordings import HOST, SHARED_MEMORY
+from orchestrator.explain.library_wordings import LIBRARIES, PINNED
 from orchestrator.explain.other_wordings import KILLED, LOOK_ALIKES
 from orchestrator.explain.voices import Voice
 from orchestrator.explain.wording import Wording
 from orchestrator.secrets import mask_excerpt
 
-WORDINGS = (*DEVICE, *HOST, *SHARED_MEMORY, *KILLED, *LOOK_ALIKES)
+WORDINGS = (*PINNED, *LIBRARIES, *DEVICE, *HOST, *SHARED_MEMORY, *KILLED, *LOOK_ALIKES)
 """Where two match at the same place, the earlier one wins."""
 
 Tone = Literal["raised", "printed", "handled"]
@@ -153,6 +154,10 @@ def _tone(wording: Wording, voice: Voice, found: re.Match[str]) -> Tone | None:
     nearby = voice.dense[max(found.start() - _NEARBY_CHARS, 0) : found.end() + _NEARBY_CHARS // 2]
     if wording.unless and compiled(wording.unless).search(nearby):
         return None
+    if wording.after and not compiled(wording.after).search(
+        voice.dense, max(found.start() - 400, 0), found.start()
+    ):
+        return None
     lead, span, trail = voice.quote(*found.span())
     row = voice.row_at(found.start())
     # Rows of equal width can pass for one wrapped line, so the row is also judged alone.
@@ -191,7 +196,8 @@ def _read_figures(wording: Wording, voice: Voice, start: int, limit: int) -> tup
             stop = found.end()
             if last == stop and voice.dense[last - 1].isdigit():
                 last = stop = _end_of_number(voice, first, last)
-            figures[name] = _count(voice.dense[first:last])
+            is_bare_size = name.endswith("_bytes") and voice.dense[last - 1].isdigit()
+            figures[name] = _count(voice.dense[first:last] + wording.unit * is_bare_size)
             end = max(end, stop)
     listed = compiled(r"process \d+ has SIZE memory in use").findall(voice.dense, start, end)
     if listed:

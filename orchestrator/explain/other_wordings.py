@@ -45,6 +45,14 @@ LOOK_ALIKES = (
         "num_stages; an autotuner skips such a choice by itself.",
     ),
     Wording(
+        "XLA",
+        "none",
+        r"ran out of memory in memory space [vs]mem",
+        (),
+        summary="A kernel asked for more on-chip memory than the TPU has. That is not device memory.",
+        remedy="Reduce the kernel's block sizes.",
+    ),
+    Wording(
         "torch",
         "none",
         r"(?:allocation|mapping) failed with oom on device|recovered from an allocation failure",

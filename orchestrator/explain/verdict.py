@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import replace
 
-from orchestrator.explain.advice import Figures, diagnose
+from orchestrator.explain.advice import Figures, diagnose, with_own_advice
 from orchestrator.explain.course import Course, Event
 from orchestrator.explain.diagnosis import OOM_KINDS, Diagnosis
 from orchestrator.explain.messages import Message, find_messages
@@ -129,6 +129,8 @@ def _explain(
         **message.figures,
     )
     diagnosis = diagnose(wording.kind, figures, wording.remedy, wording.cause)
+    if wording.advice:
+        diagnosis = with_own_advice(diagnosis, figures, wording.advice)
     if course.next("progress", message.position, message.rank):
         note = " Lines of training follow, with no sign of a retry or a finish: check that the job did stop."
         diagnosis = replace(diagnosis, advice=diagnosis.advice + note)

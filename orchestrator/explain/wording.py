@@ -25,7 +25,14 @@ class Wording:
     """What the printed line must match, where the words alone are too common."""
     unless: str = ""
     """What, close to the message, gives it another meaning."""
+    after: str = ""
+    """What must stand just before the message."""
+    unit: str = ""
+    """Of sizes that are printed without one."""
     remedy: str = ""
+    """Added to the advice that the figures give."""
+    advice: str = ""
+    """In place of that advice, for a program that has its own settings."""
     summary: str = ""
     cause: Cause | None = None
     from_outside: bool = False

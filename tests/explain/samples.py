@@ -64,6 +64,43 @@ _OLD = {"requested_bytes": 20 * MIB, "device_index": 1, "capacity_bytes": 16 * G
 
 # Each message beside all that it states: any other of FIGURES must be None.
 MESSAGES = [
+    (
+        "ValueError: To serve at least one request with the models's max seq len (65536), (8.50 GiB KV cache is "
+        "needed, which is larger than the available KV cache memory (3.25 GiB). Try increasing it.",
+        {"kind": "device", "requested_bytes": 8.5 * GIB, "free_bytes": 3.25 * GIB},
+    ),
+    (
+        "ValueError: The model's max seq len (8192) is larger than the maximum number of tokens that can be "
+        "stored in KV cache (2048).",
+        {"kind": "device"},
+    ),
+    (
+        "ValueError: Free memory on device (2.5/24.0 GiB) on startup is less than desired GPU memory utilization "
+        "(0.5, 12.0 GiB).",
+        {"kind": "device", "free_bytes": 2.5 * GIB, "capacity_bytes": 24 * GIB, "requested_bytes": 12 * GIB},
+    ),
+    (
+        "RuntimeError: RESOURCE_EXHAUSTED: Attempting to reserve 512.00M at the bottom of memory. That was not "
+        "possible. There are 1.25G free, 0B reserved, and 256.00M reservable.",
+        {"kind": "device", "requested_bytes": 512 * MIB, "free_bytes": 1.25 * GIB},
+    ),
+    (
+        "RuntimeError: Resource exhausted: Failed to allocate request for 48.00MiB (50331648B) on device ordinal 2",
+        {"kind": "device", "requested_bytes": 48 * MIB, "device_index": 2},
+    ),
+    ("RuntimeError: RESOURCE_EXHAUSTED: Ran out of memory in memory space vmem.", {"kind": "none"}),
+    ("RuntimeError: No executable batch size found, reached zero.", {"kind": "device"}),
+    (
+        'Traceback (most recent call last):\n  File "a.py", line 3, in <module>\n'
+        "    buffer = torch.empty(size, pin_memory=True)\nRuntimeError: CUDA error: out of memory",
+        {"kind": "host"},
+    ),
+    (
+        'Traceback (most recent call last):\n  File "a.py", line 3, in <module>\n    move(x.pin_memory())\n'
+        '  File "a.py", line 1, in move\n    x.cuda()\nRuntimeError: CUDA error: out of memory',
+        {"kind": "device"},
+    ),
+    ("RuntimeError: cudaHostAlloc failed: out of memory", {"kind": "host"}),
     (CUDA, CUDA_FIGURES),
     (
         "RuntimeError: cuda runtime error (2) : out of memory at "

@@ -183,3 +183,14 @@ def test_any_figure_is_read_back(hundredths, device, width):
     log = CUDA.replace("632.50", f"{hundredths / 100:.2f}").replace("GPU 3", f"GPU {device}")
     expected = {"requested_bytes": round(hundredths * MIB / 100), "device_index": device}
     assert_says(diagnose_text(wrapped(log, width)), expected)
+
+
+@pytest.mark.parametrize("lines_before", [2, 30_000])
+@pytest.mark.parametrize("ending", ["\r", "\r\n"])
+def test_the_line_is_the_same_whatever_ends_the_lines(ending, lines_before):
+    log = steps(1, lines_before) + TRACEBACK
+    assert diagnose_text(log.replace("\n", ending)).line == diagnose_text(log).line == lines_before + 4
+
+
+def test_a_bar_that_redraws_itself_is_one_line():
+    assert diagnose_text("1/9 [\r2/9 [\r3/9 [\n" + TRACEBACK).line == 5

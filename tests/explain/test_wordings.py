@@ -40,3 +40,20 @@ def test_an_oom_is_found_far_from_either_end(text, stated):
     diagnosis = diagnose_text(f"{noise}{text}\n{noise * 3}")
     assert_says(diagnosis, stated)
     assert 80 < diagnosis.line <= 81 + text.count("\n")
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("vllm_kv_cache.log", "Raise gpu_memory_utilization"),
+        ("vllm_free_memory.log", "Lower gpu_memory_utilization"),
+        ("xla_hbm_figures.log", ": 9.50 GiB more"),
+        ("pinned_host.log", "Turn pinning off"),
+        ("pinned_host_xla.log", "pinned (page-locked) host memory"),
+        ("batch_finder_zero.log", "every size down to 1"),
+    ],
+)
+def test_another_programs_advice_names_its_own_settings(name, words):
+    advice = diagnose_file(LOGS / name).advice
+    assert words in advice
+    assert "recompute=" not in advice
