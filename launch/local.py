@@ -67,7 +67,7 @@ class LocalLauncher:
         alive = processes.is_alive(queue)
         if alive is None and not has_gone_silent(attempt):
             return JobState("unknown", f"it runs on {queue.get('host')}; ask there")
-        if not alive or attempt.has_ended or run.was_moved:
+        if not alive or attempt.has_ended or run.has_left_its_place:
             return JobState("ended", ending=Ending("lost", "the queue process that held it died"))
         return JobState("running") if attempt.has_started else JobState("queued", "after the runs before it")
 

@@ -42,6 +42,14 @@ class Dashboard:
     def version(self) -> str:
         return str(self._json("GET", "/api/version").get("ray_version"))
 
+    def require_records(self) -> None:
+        """Ray 2.52 leaves the token off its own requests for log files, and our records come back as those."""
+        if (version := self.version()).startswith("2.52.") and self._token:
+            raise LaunchError(
+                f"Ray {version} with token authentication cannot send a run's records back; "
+                "upgrade the cluster to Ray 2.53 or later"
+            )
+
     def nodes(self) -> dict[str, dict[str, float]]:
         """Each live node's total resources, by its id."""
         answer = self._json("GET", f"/api/v0/nodes?limit={_MOST_NODES}")

@@ -78,6 +78,7 @@ class ClusterRequest:
                     f"checkpoint.dir={folder} is taken from your working folder, which Ray's nodes must then share"
                 )
         dashboard = Dashboard(self.url)
+        dashboard.require_records()
         refuse_infeasible([run.spec for run in self.runs], dashboard)
         if any(run.spec.checkpoint.every and not run.spec.checkpoint.dir for run in self.runs):
             warn("checkpoints stay on Ray's nodes and end with the job; set checkpoint.dir to shared storage")
@@ -244,6 +245,7 @@ def _check_cluster(spec: Spec, address: str) -> Iterator[Check]:
         )
         return
     dashboard = Dashboard(dashboard_url(address))
+    dashboard.require_records()
     version, nodes = dashboard.version(), dashboard.nodes()
     gpus = sum(node.get("GPU", 0) for node in nodes.values())
     yield Check("ray", "ok", f"Ray {version} at {dashboard.url}: {len(nodes)} node(s), {gpus:g} GPU(s)")

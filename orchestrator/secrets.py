@@ -33,12 +33,10 @@ _OF_A_VOCABULARY = re.compile(
     r"|placeholder|initializer|trigger|prefix|suffix|per|max|min|num|n|first|last|next)_token$",
     re.I,
 )
-_NO_VALUE = re.compile(r"|true|false|yes|no|none|null|auto|[01]|<[^ ]*>|\[[A-Z_]+\]|.*\$\{.*", re.I)
+_NO_VALUE = re.compile(r"|true|false|yes|no|none|null|auto|[01]|\.\.\.|<[^ ]*>|\[[A-Z_]+\]|.*\$\{.*", re.I)
 _RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+/=.%-]{12,}", re.ASCII)
 
-_TOKEN = (
-    r"(?:hf_|gh[pousr]_|github_pat_|wandb_v1_|sk-|xox\w-|glpat-)(?=[\w-]*[A-Z\d])[\w-]{30,}|AKIA[A-Z\d]{16}"
-)
+_TOKEN = r"(?:hf_|gh[pousr]_|github_pat_|wandb_v1_|sk-|xox\w-|glpat-)(?=[\w-]{0,99}[A-Z\d])[\w-]{30,}|AKIA[A-Z\d]{16}"
 _LOGIN = r"(?<=://)[^/\s:@]{0,200}:(?!\d+[/?])[^\s\"']{1,500}(?=@[\w\[])"
 _BARE = re.compile(rf"(?P<password>{_LOGIN})|\b(?P<token>{_TOKEN})", re.ASCII)
 _ASSIGNMENT = re.compile(

@@ -131,12 +131,16 @@ def _expand(overrides: Sequence[Override], is_sweep: bool, faults: list[str]) ->
     return [cell + deletions for cell in cells]
 
 
+def _name(section: Any) -> Any:
+    return section.get("name") if isinstance(section, dict) else None
+
+
 def _mislabelled(
     config: dict[str, Any], choices: DictConfig, options: Callable[[str], list[str]]
 ) -> Iterator[str]:
     """In these groups `name` is only a label. Set to another option's, it would make the report a lie."""
     for group in ("compile", "precision", "launcher", "gpu"):
-        name, chosen = isinstance(config.get(group), dict) and config[group].get("name"), choices.get(group)
+        name, chosen = _name(config.get(group)), choices.get(group)
         is_built_in = (sources.built_in_dir() / group / f"{chosen}.yaml").exists()
         if is_built_in and name != chosen and name in options(group):
             yield f"{group}.name={name}: that changes only the label; choose it with {group}={name}"
@@ -211,7 +215,10 @@ class _Composer:
         if not batch_is_given:
             raw["batch_size"] = Spec.batch_size
             OmegaConf.update(config, "batch_size", Spec.batch_size, force_add=True)
-        self._faults += _mislabelled(raw, hydra.runtime.choices, self._options)
+        named = {
+            key: value for key, value in raw.items() if not saved or _name(value) != _name(base.get(key))
+        }
+        self._faults += _mislabelled(named, hydra.runtime.choices, self._options)
         unset = (key for key, value in schema.flatten(raw).items() if value in ("???", sources.REQUIRED))
         self._faults += (f"{key}=???: your config requires a value for it; add {key}=..." for key in unset)
         variables = frozenset(_INTERPOLATION.findall(str(raw)))

@@ -12,7 +12,7 @@ from typing import Any
 import yaml
 from hydra import version
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra._internal.config_repository import ConfigRepository
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_store import ConfigStore
 from hydra.core.utils import setup_globals
@@ -60,17 +60,15 @@ def open_loader(config_dir: str | None, config_name: str) -> Iterator[ConfigLoad
         for folder in reversed(folders):
             search_path.prepend("main", f"file://{folder}", anchor=None)
         loader = ConfigLoaderImpl(search_path)
-        loader.repository.sources = [
-            _CheckedFiles(each.provider, each.path) if isinstance(each, FileConfigSource) else each
-            for each in loader.repository.sources
-        ]
+        loader.repository = _CheckedRepository(search_path)
         yield loader
 
 
-class _CheckedFiles(FileConfigSource):
-    def load_config(self, config_path: str) -> ConfigResult:
-        file = Path(self.path, self._normalize_file_name(config_path))
-        if file.is_file():
+class _CheckedRepository(ConfigRepository):
+    def load_config(self, config_path: str) -> ConfigResult | None:
+        name = f"{config_path.removesuffix('.yaml')}.yaml"
+        files = (Path(source.path, name) for source in self.sources if source.scheme() == "file")
+        if file := next(filter(Path.is_file, files), None):
             check_aliases(_decoded(file.read_bytes()), file)
         return super().load_config(config_path)
 

@@ -75,7 +75,8 @@ def _faults(run: Run, new: Spec) -> Iterator[Fault]:
     if new.steps < step and "steps" in changed:
         yield Fault("steps", new.steps, f"{checkpoint} is past that")
     of_the_model = [key for key in changed if key.startswith("workload.") and key not in _NAMED_AT_SUBMISSION]
-    if saved and of_the_model and (misfit := _misfit(run, new, saved[step])):
+    is_same_code = new.workload.target == old.workload.target
+    if saved and of_the_model and is_same_code and (misfit := _misfit(run, new, saved[step])):
         for key in of_the_model:
             yield Fault(key, after.get(key), f"{checkpoint} is of another model: {misfit}{afresh}")
 

@@ -47,7 +47,10 @@ def is_being_streamed(run: Run) -> bool:
         return False
     alive = processes.is_alive(delivery.streamer)
     if alive is None and is_trusted(run.spec.launcher.target):  # on another host: as long as its job runs
-        return any(launcher.query([run])[run.id].state == "running" for launcher, _ in by_launcher([run]))
+        return any(
+            launcher.query([run])[run.id].state in ("running", "unknown")
+            for launcher, _ in by_launcher([run])
+        )
     return bool(alive)
 
 

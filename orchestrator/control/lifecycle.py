@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import os
 import shutil
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -13,7 +12,7 @@ from orchestrator import processes
 from orchestrator.config.cell import Cell
 from orchestrator.control import creating, reopening
 from orchestrator.control.launchers import JobState, Request, by_launcher, is_trusted, trust
-from orchestrator.errors import InputError, warn
+from orchestrator.errors import InputError, LaunchError, warn
 from orchestrator.node.clock import RunningClock
 from orchestrator.node.watchdog import has_gone_silent
 from orchestrator.record import store
@@ -84,6 +83,12 @@ def wait(
     asked = time.monotonic() - pause + 1
     while True:
         began = time.monotonic()
+        for gone in [run for run in runs if run.id not in final and run.is_gone]:
+            problem = f"{gone.dir} was moved or removed, so it cannot be followed"
+            if len(runs) == 1:
+                raise LaunchError(problem)
+            warn(problem)
+            runs.remove(gone)
         if began - asked >= pause:
             states, asked = _close_ended([run for run in runs if run.id not in final]), time.monotonic()
         looked = {
@@ -205,8 +210,7 @@ def _send(requests: Sequence[Request]) -> None:
 def _is_still_ending(run: Run) -> bool:
     """Ranks whose folder was moved to another file system end by themselves, within seconds."""
     recorder = (run.latest().read("start") or {}).get("recorder")
-    is_gone = not os.path.exists(os.path.join(run.manifest.dir, "spec.json"))
-    return is_gone and isinstance(recorder, dict) and bool(processes.is_alive(recorder))
+    return run.has_left_its_place and isinstance(recorder, dict) and bool(processes.is_alive(recorder))
 
 
 def _reachable(runs: Sequence[Run]) -> list[Run]:
@@ -252,7 +256,7 @@ def _close_ended(runs: Sequence[Run]) -> dict[str, JobState]:
 
 def _ending_of(run: Run, state: JobState) -> Ending | None:
     is_unexplained = not state.ending or state.ending.status in ("lost", "failed", "killed")
-    if is_unexplained and run.was_moved:
+    if is_unexplained and run.was_moved and run.has_left_its_place:
         return Ending("lost", f"its folder was moved from {run.manifest.dir} before it had ended")
     return state.ending
 

@@ -12,14 +12,18 @@ from typing import NamedTuple
 
 from orchestrator import processes
 
-_SECONDS_BETWEEN_SAMPLES = 0.25
-_SHARE_OF_A_CORE = 0.02  # the kernel walks every page of a process to answer
+_SECONDS_BETWEEN_SAMPLES = 0.1
+_SHARE_OF_A_CORE = 0.01  # for each of listing processes and walking their pages
 
 
 class HostMemory(NamedTuple):
     resident: int = 0
     of_files: int = 0
     """The part that only caches files, and that the kernel can take back."""
+
+    @property
+    def held(self) -> int:
+        return self.resident - self.of_files
 
 
 def of_process(pid: int | str = "self") -> HostMemory:
@@ -28,25 +32,61 @@ def of_process(pid: int | str = "self") -> HostMemory:
 
 
 def follow_children(pid: int) -> Iterator[HostMemory]:
-    """What the descendants of `pid` hold beyond what it holds itself, again and again."""
-    earlier: set[int] = set()
+    """What the descendants of `pid` hold beyond what it holds itself, again and again.
+
+    Only a walk of every page tells what is shared, so between walks all that a child gains is taken for its own.
+    """
+    shared: dict[int, int] = {}
+    besides, listing, walking = HostMemory(), _Budget(), _Budget()
     while True:
-        began, children = time.thread_time(), set(processes.descendants(pid))
         # Until it has called exec, a new child may show all of its parent's memory as its own.
-        yield _beyond(pid, children & earlier) if children & earlier else HostMemory()
-        earlier = children
-        time.sleep(max(_SECONDS_BETWEEN_SAMPLES, (time.thread_time() - began) / _SHARE_OF_A_CORE))
+        settled = set(shared)
+        if listing.is_due:
+            with listing.spending():
+                shared = {
+                    c: shared[c] if c in shared else of_process(c).held for c in processes.descendants(pid)
+                }
+        if walking.is_due and (settled := settled & shared.keys()):
+            with walking.spending():
+                found, besides = _walk(pid, settled)
+            shared |= found
+        held = sum(max(of_process(child).held - size, 0) for child, size in shared.items())
+        yield HostMemory(held + besides.resident, besides.of_files) if shared else HostMemory()
+        time.sleep(_SECONDS_BETWEEN_SAMPLES)
 
 
-def _beyond(pid: int, children: set[int]) -> HostMemory:
-    own = _sizes(f"/proc/{pid}/smaps_rollup")
-    theirs = sum((_sizes(f"/proc/{child}/smaps_rollup") for child in children), Counter[str]())
-    parent = of_process(pid)
-    # Private pages leave out what children share only with each other. Proportional ones leave out what
-    # the parent shares with other ranks. Neither counts a page twice.
-    proportional = sum(sizes[name] for sizes in (own, theirs) for name in ("Pss_Anon", "Pss_Shmem"))
-    written = max(theirs["Private_Dirty"], proportional - (parent.resident - parent.of_files))
-    return HostMemory(written + theirs["Private_Clean"], theirs["Private_Clean"])
+class _Budget:
+    """Keeps work whose cost grows with the machine to a share of one core."""
+
+    def __init__(self) -> None:
+        self._next = 0.0
+
+    @property
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._next
+
+    @contextlib.contextmanager
+    def spending(self) -> Iterator[None]:
+        began = time.thread_time()
+        yield
+        self._next = time.monotonic() + (time.thread_time() - began) / _SHARE_OF_A_CORE
+
+
+def _walk(pid: int, children: set[int]) -> tuple[dict[int, int], HostMemory]:
+    """How much each child shares, and what the children have besides their private, written pages."""
+    shared, theirs = {}, Counter[str]()
+    for child in children:
+        held, sizes = of_process(child).held, _sizes(f"/proc/{child}/smaps_rollup")
+        shared[child] = max(held - sizes["Private_Dirty"], 0)
+        theirs += sizes
+    # Proportional sizes show what the children share only with each other.
+    whole = sum(
+        each[name]
+        for each in (theirs, _sizes(f"/proc/{pid}/smaps_rollup"))
+        for name in ("Pss_Anon", "Pss_Shmem")
+    )
+    among_them = max(whole - of_process(pid).held - theirs["Private_Dirty"], 0)
+    return shared, HostMemory(among_them + theirs["Private_Clean"], theirs["Private_Clean"])
 
 
 def _sizes(path: str) -> Counter[str]:

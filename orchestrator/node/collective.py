@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import datetime
 import sys
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -19,7 +20,7 @@ def main(device: str) -> None:
     dist.destroy_process_group()
 
 
-def _all_reduce(ones: torch.Tensor, group: object) -> None:
+def _all_reduce(ones: torch.Tensor, group: Any) -> None:
     dist.all_reduce(ones, group=group)
     if not bool((ones == dist.get_world_size()).all()):
         raise RuntimeError(f"an all-reduce on {ones.device.type} gave a wrong sum")

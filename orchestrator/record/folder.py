@@ -124,6 +124,11 @@ class Run:
             os.getuid(),
         )
 
+    @property
+    def has_left_its_place(self) -> bool:
+        """Whether nothing is where it was made. A second mount of the same folder leaves it there."""
+        return Run(Path(self.manifest.dir), self.manifest).is_gone
+
     def moved_here(self) -> Run:
         """Take over a folder that was moved or copied, as resuming it does."""
         cwd = self.manifest.cwd if Path(self.manifest.cwd).is_dir() else str(Path.cwd())

@@ -229,7 +229,7 @@ def _completed(failure: Failure, records: AttemptRecords) -> Failure:
         ]
     log = next((name for name in logs if name and (attempt.dir / name).is_file()), None)
     if rank and rank.is_exiting and failure.kind != "early_exit":
-        extra["phase"] = "teardown"
+        extra |= {"phase": "teardown", "step": rank.steps_done}
     if rank:
         others = (
             other.rank for other in records.ranks.values() if other is not rank and other.state != "done"

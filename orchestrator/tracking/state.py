@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from orchestrator import schema
+from orchestrator.errors import InputError
 from orchestrator.record.files import read_json, write_json
 from orchestrator.record.folder import Run
 from orchestrator.secrets import redact
@@ -46,7 +47,9 @@ class Delivery:
 
 
 def read(run: Run) -> Delivery:
-    return schema.load_leniently(Delivery, read_json(run.dir / "wandb.json") or {}, "", [])
+    with contextlib.suppress(InputError):  # a newer format: the run itself can still be shown
+        return schema.load_leniently(Delivery, read_json(run.dir / "wandb.json") or {}, "", [])
+    return Delivery()
 
 
 def update(run: Run, **changes: Any) -> None:
