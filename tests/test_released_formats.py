@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from tests.clusters import released
 from tests.harness import FIXTURES
 
 
@@ -41,3 +42,15 @@ def test_its_checkpoint_resumes_to_the_twins_loss(site, saved):
     resumed = site("resume", arm["id"], "--json").run
     assert (resumed["status"], resumed["attempts"][1]["from_step"]) == ("ok", 3)
     assert resumed["final_loss"] == pytest.approx(twin["final_loss"], rel=1e-4)
+
+
+def test_a_script_and_its_killed_twin_open_and_resume_gives_the_ratio(site):
+    script, twin = released.install("script", site)
+    for path in site.folder.glob("runs/*/result.json"):
+        path.unlink()
+    assert_still_holds([script, twin], site("status", "--json").runs)
+    assert (script["status"], twin["status"], script["vs_baseline"]) == ("ok", "killed", None)
+    twin, script = site("resume", script["id"], "--json").runs
+    assert [attempt["status"] for attempt in twin["attempts"]] == ["killed", "ok"]
+    assert (len(script["attempts"]), twin["final_loss"]) == (1, pytest.approx(script["final_loss"]))
+    assert script["vs_baseline"]["peak_ratio"] == script["peak_bytes"] / twin["peak_bytes"]
