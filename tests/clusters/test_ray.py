@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.clusters import released
 from tests.clusters.box import Box
 from tests.clusters.ray_cluster import DASHBOARD, HEAD, RayBox
 from tests.harness import RECOVERABLE, TINY, wait_for
@@ -14,7 +15,8 @@ from tests.tracking.standin import KEY, StandIn
 RAY = ("run", "--json", "launcher=ray", "steps=6")
 OF_A_JOB = ("orchestrator.node.agent", "orchestrator.launch.preloading", "stubborn-loader", "sleep 3600")
 SCRIPT = """
-import os, torch
+import os, sys, torch
+print("-".join(reversed(sys.argv[2].split("-"))))
 print("resuming" if os.path.exists("last.pt") else "fresh start")
 model = torch.compile(torch.nn.Linear(8, 8), backend="eager")
 optimizer = torch.optim.SGD(model.parameters())
@@ -185,9 +187,16 @@ def test_the_memory_monitor_is_a_host_oom_and_resume_finds_the_cluster_again(clu
     assert result["ranks"][0]["host"] == "n2"
 
 
-def test_a_scripts_twin_is_made_on_the_cluster_and_comes_back(user):
+def test_a_scripts_twin_is_made_on_the_cluster_and_comes_back(cluster, user):
     (user.folder / "train.py").write_text(SCRIPT)
-    twin, script = user("run", "--json", "launcher=ray", "launcher.ranks_per_node=1", "--", "train.py").runs
+    command = ("--", "train.py", "--hf_token", "tok3n-of-mine")
+    outcome = user("run", "--json", "launcher=ray", "launcher.ranks_per_node=1", *command)
+    twin, script = outcome.runs
+    assert "never comes back" in outcome.stderr
+    assert "mine-of-tok3n" in user("logs", script["id"]).stdout
+    assert "tok3n-of-mine" not in json.dumps(api(user, f"job('orchestrator-{script['id']}-1')"))
+    assert cluster.on_head("grep", "-rlI", "-D", "skip", "tok3n-of-mine", cluster.disk).stdout == ""
+    assert user.execute("grep", "-rl", "tok3n-of-mine", "runs").stdout == ""
     assert (twin["status"], twin["is_baseline"], twin["steps_done"]) == ("ok", True, 4)
     assert (script["status"], script["baseline_id"]) == ("ok", twin["id"])
     assert script["vs_baseline"]["peak_ratio"] == script["peak_bytes"] / twin["peak_bytes"]
@@ -201,6 +210,22 @@ def test_recovery_plans_on_the_head_and_its_plan_reaches_both_nodes(user):
     assert [attempt["status"] for attempt in run["attempts"]] == ["oom", "ok"]
     assert run["attempts"][1]["overrides"][0].startswith("recompute=")
     assert {rank["host"] for rank in run["ranks"]} == {"n1", "n2"}
+
+
+def test_a_released_run_whose_cluster_is_gone_is_cancelled_and_resumes_on_another(cluster, user):
+    (run,) = released.install("ray", user, cluster.shared)
+    job = user.folder / "runs" / run["id"] / "job.json"
+    job.write_text(job.read_text().replace(DASHBOARD, "http://127.0.0.1:9"))
+    seen = user("status", "--json").run
+    assert (seen["status"], seen["steps_done"], seen["peak_bytes"]) == ("running", 3, run["peak_bytes"])
+    assert "`orchestrator cancel` closes the run" in user("resume", run["id"], "--detach").stderr
+    assert user("cancel", run["id"], "--json").run["status"] == "cancelled"
+    result = user("resume", run["id"], f"launcher.address={DASHBOARD}", "--json").run
+    assert [(each["status"], each["from_step"]) for each in result["attempts"]] == [
+        ("cancelled", 0),
+        ("ok", 3),
+    ]
+    assert result["final_loss"] == pytest.approx(released.FINAL_LOSS, rel=1e-4)
 
 
 def test_a_job_may_wait_for_an_autoscaler_and_a_killed_driver_ends_it(cluster, user):

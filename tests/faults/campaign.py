@@ -17,8 +17,8 @@ from pathlib import Path
 from tests.clusters.box import Box
 from tests.clusters.ray_cluster import ray_cluster
 from tests.clusters.slurm import slurm_cluster
-from tests.faults.faults import FAULTS, STEPS, Trial
-from tests.harness import TINY, wait_for
+from tests.faults.faults import FAULTS, Trial
+from tests.harness import wait_for
 
 SHARES = {"local": 0.64, "slurm": 0.22, "ray": 0.14}
 
@@ -30,10 +30,10 @@ def cluster(launcher):
         yield box
 
 
-def run_trial(box, launcher, seed):
+def run_trial(box, launcher, seed, only=""):
     """The fault's name, and the run's status. Raises if a promise was broken."""
     rng = random.Random(f"{launcher}{seed}")
-    choices = [fault for fault in FAULTS if launcher in fault.launchers]
+    choices = [fault for fault in FAULTS if launcher in fault.launchers and only in fault.name]
     fault = choices[seed % len(choices)]
     site = box.user(f"t{seed}") if launcher == "ray" else box.site(box.home / f"t{seed}")
     with contextlib.ExitStack() as stack:
@@ -44,16 +44,10 @@ def run_trial(box, launcher, seed):
             if launcher == "local"
             else ["launcher.nodes=2", "launcher.ranks_per_node=1"]
         )
-        job = [
-            f"launcher={launcher}",
-            *shape,
-            f"steps={STEPS}",
-            "+workload.pause=0.04",
-            "checkpoint.every=25",
-        ]
-        trial.command = site.start("run", *TINY, *job, "launcher.max_restarts=0", "--json")
+        options = [f"launcher={launcher}", *shape, "launcher.max_restarts=0", "--json"]
+        trial.command = site.start("run", *options, *fault.job(trial))
         stack.callback(lambda: site.execute("orchestrator", "cancel", "runs"))
-        trial.wait_for_the_moment()
+        fault.wait(trial)
         before = trial.recorded()
         struck = fault.strike(trial)
         outcome = site.finish(trial.command, timeout=240)
@@ -70,7 +64,7 @@ def run_trial(box, launcher, seed):
 
 def check_truth(result, expected):
     """A fault may also come when the work is done. Then `ok` is the truth, and only then."""
-    status, finished = result["status"], result["steps_done"] == STEPS
+    status, finished = result["status"], result["steps_done"] == result["steps"]
     assert status in expected or (status == "ok" and finished), f"{status}: {result['failure']}"
     assert (status == "ok") == (result["failure"] is None)
     assert finished or status != "ok"
@@ -81,6 +75,7 @@ def main():
     parser.add_argument("--faults", type=int, default=200, help="over all launchers")
     parser.add_argument("--launcher", choices=SHARES, help="spend them all on this one")
     parser.add_argument("--seed", type=int, default=0, help="of the first trial; a failure prints its own")
+    parser.add_argument("--only", default="", help="the faults with this in their names")
     arguments = parser.parse_args()
     counts, broken = collections.Counter(), 0
     for launcher, share in ({arguments.launcher: 1} if arguments.launcher else SHARES).items():
@@ -88,7 +83,7 @@ def main():
             for seed in range(arguments.seed, arguments.seed + round(share * arguments.faults)):
                 began = time.monotonic()
                 try:
-                    outcome = run_trial(box, launcher, seed)
+                    outcome = run_trial(box, launcher, seed, arguments.only)
                 except Exception:
                     outcome, broken = ("BROKEN", traceback.format_exc()), broken + 1
                 print(

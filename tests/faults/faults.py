@@ -2,14 +2,16 @@
 
 import contextlib
 import dataclasses
+import os
 import random
+import shutil
 import subprocess
 import time
 from collections.abc import Callable
 from pathlib import Path
 
 from tests.clusters.slurm import controller_down
-from tests.harness import Site, wait_for
+from tests.harness import RECOVERABLE, TINY, Site, wait_for
 from tests.tracking.standin import StandIn
 
 STEPS = 60
@@ -91,6 +93,10 @@ class Trial:
         return run if run["status"] not in ("queued", "running") else None
 
 
+def training(trial):
+    return [*TINY, f"steps={STEPS}", "+workload.pause=0.04", "checkpoint.every=25"]
+
+
 @dataclasses.dataclass(frozen=True)
 class Fault:
     name: str
@@ -100,6 +106,8 @@ class Fault:
     launchers: tuple = ALL
     prepare: Callable = lambda trial: None
     keeps_records: bool = True
+    job: Callable = training
+    wait: Callable = Trial.wait_for_the_moment
 
 
 def kill(role):
@@ -185,6 +193,113 @@ def resume_twice(trial):
     return struck
 
 
+def suspend(trial):
+    """As Slurm does it; elsewhere, by hand to every process of the job."""
+    seconds = trial.rng.uniform(1, 8)
+    if trial.launcher == "slurm":
+        jobs = trial.site.execute("squeue", "--noheader", "--format=%i").stdout.split()
+        pause, go_on = (["scontrol", verb, *jobs] for verb in ("suspend", "resume"))
+    else:
+        roles = ("queue", "recorder", "agent", "torchrun", "keeper", "rank")
+        pids = {pid for role in roles for pid in trial.in_role(role)}
+        pause, go_on = (["kill", name, *pids] for name in ("-STOP", "-CONT"))
+    trial.site.execute(*pause)
+    time.sleep(seconds)
+    trial.site.execute(*go_on)
+    return True
+
+
+def checkpoints_of(trial):
+    """Where the nodes reach them, and apart from the records."""
+    return (
+        trial.box.shared if trial.launcher == "ray" else trial.box.home
+    ) / f"saved-{trial.site.folder.name}"
+
+
+def saving_often(trial):
+    return [*training(trial), "checkpoint.every=4", f"checkpoint.dir={checkpoints_of(trial)}"]
+
+
+def saved_steps(trial):
+    names = trial.site.execute("sh", "-c", f"ls {checkpoints_of(trial)}/*").stdout.split()
+    return sorted(int(name[5:]) for name in names if name[5:].isdigit())
+
+
+def wait_for_two_checkpoints(trial):
+    wait_for(lambda: len(saved_steps(trial)) > 1, seconds=240)
+    time.sleep(trial.rng.uniform(0, 1))
+
+
+def damage_checkpoint(trial):
+    """Kill the run, and spoil any file of its newest checkpoint."""
+    kill("rank")(trial)
+    trial.command.wait(240)
+    *_, before, newest = saved_steps(trial)
+    (folder,) = checkpoints_of(trial).glob(f"*/step-{newest}")
+    path = trial.rng.choice([*sorted(folder.glob("*.distcp")), folder / ".metadata"])
+    size, how = path.stat().st_size, trial.rng.choice(["remove", "cut", "overwrite"])
+    if how == "remove":
+        path.unlink()
+    elif how == "cut":
+        os.truncate(path, trial.rng.randrange(size - 64))
+    else:
+        with path.open("r+b") as file:
+            file.seek(trial.rng.randrange(size - 2048))
+            file.write(trial.rng.randbytes(2048))
+    # With an override, so that it also starts a run that had finished.
+    result = trial.site("resume", "runs", "hang_timeout=601", "--json").run
+    assert result["attempts"][-1]["from_step"] == before, result["notes"]
+    assert any(f"step-{newest} is damaged" in note for note in result["notes"])
+    return True
+
+
+def mount_checkpoint_disk(trial):
+    checkpoints_of(trial).mkdir()
+    assert (
+        trial.site.execute("mount", "-t", "tmpfs", "-o", "size=2M", "tmpfs", checkpoints_of(trial)).code == 0
+    )
+    trial.stack.callback(trial.site.execute, "umount", "--lazy", checkpoints_of(trial))
+
+
+def fill_checkpoint_disk(trial):
+    filler = checkpoints_of(trial) / "filler"
+    fill = f"while cat /dev/zero >> {filler} 2>&-; [ ! -e freed ]; do sleep 0.02; done"
+    filling = trial.site.popen("sh", "-c", fill)
+    trial.command.wait(240)
+    (trial.site.folder / "freed").touch()
+    filling.wait()
+    trial.site.execute("rm", filler)
+    if not (failure := trial.final_result()["failure"]):
+        return False
+    assert "the disk is full" in failure["message"], failure
+    kept = saved_steps(trial)
+    assert len(kept) >= 2
+    assert trial.site("resume", "runs", "--json").run["attempts"][-1]["from_step"] == kept[-1]
+    return True
+
+
+def running_out(trial):
+    shutil.copy(Path(__file__).parents[1] / "predict/models.py", trial.site.folder)
+    return [each for each in RECOVERABLE if not each.startswith("launcher.")]
+
+
+def wait_for_the_oom(trial):
+    wait_for(lambda: any(trial.site.folder.glob("runs/*/attempt-1/stop.json")), seconds=240)
+    time.sleep(trial.rng.uniform(0, 8))
+
+
+def ending_badly(trial):
+    shutil.copy(Path(__file__).with_name("endings.py"), trial.site.folder)
+    return ["--", "endings.py", trial.rng.choice(["exit_handler", "thread_abort"])]
+
+
+def see_the_teardown_fail(trial):
+    trial.command.wait(240)
+    failure = trial.final_result()["failure"]
+    assert (failure["rank"], failure["phase"]) == (1, "teardown"), failure
+    return True
+
+
 DEAD = {"killed", "lost"}
 FAULTS = [
     *(Fault(f"kill {role}", kill(role), {"killed"}) for role in ("rank", "torchrun", "agent")),
@@ -201,4 +316,17 @@ FAULTS = [
     Fault("two readers", at_once("status", "compare", "resume --detach", "logs"), {"ok"}),
     Fault("two cancels", at_once("cancel"), {"cancelled"}),
     Fault("two resumes", resume_twice, {"ok"}),
+    Fault("suspension", suspend, {"ok"}),
+    Fault("damaged checkpoint", damage_checkpoint, {"ok"}, job=saving_often, wait=wait_for_two_checkpoints),
+    Fault(
+        "full disk in a save",
+        fill_checkpoint_disk,
+        {"ok"},
+        ("local", "slurm"),
+        mount_checkpoint_disk,
+        job=saving_often,
+        wait=wait_for_two_checkpoints,
+    ),
+    Fault("cancel in recovery", at_once("cancel"), {"cancelled"}, job=running_out, wait=wait_for_the_oom),
+    Fault("failing teardown", see_the_teardown_fail, {"failed"}, job=ending_badly, wait=lambda trial: None),
 ]

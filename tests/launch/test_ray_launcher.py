@@ -238,3 +238,34 @@ def test_doctor_tells_a_working_cluster_from_a_small_or_closed_one(server):
 def test_how_a_job_ended(job, status):
     ending = ray_endings.of_job(job)
     assert (ending and ending.status) == status
+
+
+def test_a_run_whose_cluster_is_gone_says_how_to_close_it_and_can_be_cancelled(tmp_path, server, capsys):
+    run, _ = submitted(tmp_path, server)
+    run.write_job(run.read_job() | {"address": "http://127.0.0.1:9"})
+    assert "`orchestrator cancel` closes the run" in lifecycle.settle([run])[0].reason
+    assert lifecycle.cancel([run])[0].status == "cancelled"
+    assert f"ray job stop orchestrator-{run.id}-1" in capsys.readouterr().err
+
+
+def test_a_refused_token_closes_no_run(tmp_path, server):
+    run, _ = submitted(tmp_path, server)
+    server.answer = lambda request: (401, "")
+    with pytest.raises(LaunchError, match="wants a token"):
+        lifecycle.cancel([run])
+    assert not run.latest().has_ended
+
+
+def test_another_machines_loopback_has_no_word_on_a_job(tmp_path, server):
+    run, _ = submitted(tmp_path, server)
+    run.write_job(run.read_job() | {"host": "laptop"})
+    server.answer = lambda request: (404, "Job does not exist")
+    assert lifecycle.settle([run])[0].status == "queued"
+
+
+def test_a_ray_that_cannot_send_records_back_is_refused(tmp_path, server, monkeypatch):
+    server.answer = lambda request: (200, NODES | {"ray_version": "2.52.1"})
+    submitted(tmp_path, server)
+    monkeypatch.setenv("RAY_AUTH_TOKEN", "70ce" * 10)
+    with pytest.raises(LaunchError, match=r"upgrade the cluster to Ray 2\.53"):
+        submitted(tmp_path, server)

@@ -1,5 +1,6 @@
 import io
 import json
+import random
 import subprocess
 import sys
 import zipfile
@@ -93,3 +94,15 @@ print(json.dumps([plugins.load(run.spec.workload.target).where, store.load(store
     options = {"cwd": cluster / "working-folder", "env": {"PYTHONPATH": str(cluster)}}
     output = subprocess.check_output([sys.executable, "-S", "-c", code], **options)
     assert json.loads(output) == ["beside the working folder", "ok"]
+
+
+def test_the_limit_is_the_dashboards_and_counts_zipped_bytes(folder):
+    from ray._private.ray_constants import DASHBOARD_CLIENT_MAX_SIZE
+
+    assert ray_package.MOST_BYTES == DASHBOARD_CLIENT_MAX_SIZE - 1
+    with (folder / "zeros.bin").open("wb") as file:
+        file.truncate(120 * 2**20)
+    assert list(shipped(folder)) == ["zeros.bin"]
+    (folder / "zeros.bin").write_bytes(random.randbytes(2**20) * 101)
+    with pytest.raises(InputError, match=r"at most 100.0 MiB zipped; the largest are zeros\.bin"):
+        shipped(folder)

@@ -333,3 +333,47 @@ def test_looking_at_jobs_does_not_import_submitit():
 )
 def test_a_partition_admits_what_it_could_run_with_all_nodes_up(job_size, nodes, admitted):
     assert Partition("gpu", True, "8", job_size, "infinite").admits(nodes) == admitted
+
+
+@pytest.mark.parametrize(
+    ("option", "asked"),
+    [
+        ("gres=gpumem:20g", {"gpus-per-node=2", "cpus-per-task=2"}),
+        ("gres='nvme:1,gpu:a100:2'", {"cpus-per-task=2"}),
+        ("exclusive=user", {"gpus-per-node=2", "cpus-per-task=2"}),
+        ("exclusive=false", {"gpus-per-node=2", "cpus-per-task=2"}),
+        ("exclusive=true", {"gpus-per-node=2"}),
+    ],
+)
+def test_only_an_option_that_brings_gpus_or_cpus_replaces_our_request(slurm, option, asked):
+    (script,) = scripts("launcher.gpus_per_node=2", f"+launcher.sbatch.{option}")
+    assert directives(script) & {"gpus-per-node=2", "cpus-per-task=2"} == asked
+
+
+def test_a_job_is_asked_for_and_cancelled_on_the_cluster_that_took_it(slurm, monkeypatch):
+    monkeypatch.setenv("SBATCH_CLUSTERS", "east,west")
+    slurm.answer("sbatch", "Submitted batch job 7 on cluster west")
+    (run,) = submitted()
+    monkeypatch.delenv("SBATCH_CLUSTERS")
+    SlurmLauncher().query([run])
+    SlurmLauncher().cancel([run])
+    assert {call.split()[0] for call in slurm.calls("squeue") + slurm.calls("scancel")} == {"--clusters=west"}
+
+
+def test_another_cluster_neither_closes_a_run_nor_cancels_its_own_job_of_that_number(slurm):
+    slurm.answer("scontrol", "ClusterName = east")
+    (run,) = submitted()
+    slurm.answer("scontrol", "ClusterName = west\nSlurmctldHost[0] = west-1")
+    slurm.answer("squeue", listed("COMPLETED"))
+    (result,) = lifecycle.settle([run])
+    assert (result.status, "another Slurm cluster, east" in result.reason) == ("queued", True)
+    assert lifecycle.cancel([run])[0].status == "cancelled"
+    assert slurm.calls("scancel") == []
+
+
+def test_a_run_that_names_no_cluster_is_not_closed_while_its_nodes_are_heard_from(slurm):
+    run = training()
+    run.latest().node_file(0, "pulse").write_text('{"time": 1, "idle_seconds": 0}')
+    assert lifecycle.settle([run])[0].status == "running"
+    os.utime(run.latest().node_file(0, "pulse"), (0, 0))
+    assert lifecycle.settle([run])[0].status == "lost"

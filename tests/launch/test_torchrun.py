@@ -1,10 +1,12 @@
+import socket
+import subprocess
 from pathlib import Path
 
 import pytest
-from torch.distributed.run import parse_args
+from torch.distributed.run import config_from_args, parse_args
 
 from orchestrator.launch import torchrun
-from orchestrator.node import oom_killer
+from orchestrator.node import network, oom_killer
 from tests.records import make_runs, make_spec
 
 
@@ -45,3 +47,32 @@ def test_oom_kills_are_counted_under_both_cgroup_versions(tmp_path, membership, 
         (tmp_path / name).parent.mkdir(parents=True)
         (tmp_path / name).write_text(text)
     assert oom_killer.kills_in_our_cgroup(tmp_path, tmp_path) == 2
+
+
+def test_torchrun_waits_for_a_late_node_longer_than_the_recorder(tmp_path):
+    (run,) = make_runs(tmp_path, {"launcher__nodes": 2})
+    config = config_from_args(parse_args(torchrun.command(run.latest(), 0, "n1", 4242)[4:]))[0]
+    assert int(config.rdzv_configs["timeout"]) > 3 * run.spec.hang_timeout
+
+
+def test_the_interface_and_the_address_can_be_chosen():
+    spec = make_spec("runs", launcher__network_interface="lo")
+    env = torchrun.environment(spec, {"GLOO_SOCKET_IFNAME": "eth0"}, Path())
+    assert (env["GLOO_SOCKET_IFNAME"], env["NCCL_SOCKET_IFNAME"]) == ("lo", "=lo")
+    assert network.rendezvous_host(spec.launcher, "n1") == "127.0.0.1"
+    named = spec.changed({"launcher.rendezvous_host": "{host}-ib"})
+    assert network.rendezvous_host(named.launcher, "n1") == f"{socket.gethostname()}-ib"
+
+
+@pytest.mark.parametrize("outlives_it", [True, False])
+def test_a_counted_oom_kill_is_no_proof_against_a_process_that_outlived_it(monkeypatch, outlives_it):
+    kills = [4]
+    monkeypatch.setattr(oom_killer, "kills_in_our_cgroup", lambda: kills[0])
+    with subprocess.Popen(["sleep", "60"]) as process:
+        watch = oom_killer.OomWatch(process.pid)
+        kills[0] += 1
+        if outlives_it:
+            watch.look()
+        process.kill()
+        watch.look()
+    assert (watch.proof() is None) == outlives_it

@@ -237,3 +237,25 @@ def test_what_is_not_retained(train):
 @pytest.mark.parametrize("damage", [{"peak": 3}, {"phases": {"forward": {"kinds": ["x"]}}}, {"grows_in": {}}])
 def test_a_damaged_attribution_is_left_out(train, damage):
     assert train(events=[("attribution", damage)]).attribution is None
+
+
+@pytest.mark.parametrize(
+    ("held", "of_files", "kinds"),
+    [
+        (lambda step: 8 * step, lambda step: 0, ["host_growth"]),
+        (lambda step: 0, lambda step: 8 * step, []),
+        (lambda step: 100 * min(step, 5), lambda step: 0, []),
+        (lambda step: 40 * (step % 10), lambda step: 0, []),
+    ],
+    ids=["a leak", "a mapped data set", "warm-up", "workers that restart"],
+)
+def test_host_growth(tmp_path, held, of_files, kinds):
+    (run,) = make_runs(tmp_path, {"steps": 40, "launcher__ranks_per_node": 1})
+    log = FakeRank(run.latest(), 0).log
+    for step in range(1, 41):
+        host = {
+            "host_bytes": (500 + held(step) + of_files(step)) * MIB,
+            "host_file_bytes": of_files(step) * MIB,
+        }
+        log.append("steps", step=step, steps=1, cold=step < 3, phases={"forward": [PEAK, 1]}, **host)
+    assert [finding.kind for finding in RunRecords(run).result().findings] == kinds

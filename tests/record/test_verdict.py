@@ -4,6 +4,7 @@ import pytest
 
 from orchestrator.node.watchdog import SILENT_SECONDS, Watchdog
 from orchestrator.record import store
+from orchestrator.record.beat import BeatWriter, SharedBeat, read_beat
 from orchestrator.record.events import EventLog
 from orchestrator.record.files import write_json
 from orchestrator.record.folder import Ending
@@ -180,3 +181,47 @@ def test_a_node_that_falls_silent_is_lost(run):
         write_json(attempt.node_file(0, "pulse"), {"time": now[0], "idle_seconds": 0})
         watchdog.check()
     assert "node 1" in attempt.read("stop")["message"]
+
+
+def test_of_ranks_that_a_cgroup_lost_together_the_largest_is_named(run, ranks):
+    for rank, size in ((0, 2**40), (1, 2**41), (2, 2**42)):
+        ranks[rank].log.append("exit", code=-9, oom_proof="counted", host_peak_bytes=size)
+    assert verdict(run)[1].rank == 1
+
+
+def test_a_rank_that_nccl_aborts_for_a_dead_peer_is_a_casualty(run, ranks):
+    run.latest().rank_file(0, "log").write_text(
+        "NCCL error: remote process exited or there was a network error"
+    )
+    ranks[0].log.append("exit", code=-6)
+    ranks[3].log.append("exit", code=-9)
+    assert verdict(run)[1].rank == 3
+
+
+def test_a_script_that_left_is_the_cause_where_its_peer_only_waits(tmp_path):
+    (run,) = make_runs(tmp_path, {"script": ["train.py"]})
+    waiting, leaving = (FakeRank(run.latest(), rank).steps([1, 2]) for rank in (0, 1))
+    leaving.finish()
+    waiting.monitor.begin_step(3)
+    waiting.monitor.phase("backward")
+    run.latest().request_stop("hung", "no progress")
+    status, failure = verdict(run)
+    assert (status, failure.rank) == ("incomplete", 1)
+
+
+@pytest.mark.parametrize("log", [None, "node1.log", "rank3.log"])
+def test_a_verdict_points_only_to_a_log_that_exists(run, ranks, log):
+    ranks[3].log.append("exit", code=-9)
+    if log:
+        (run.latest().dir / log).write_text("last words")
+    assert verdict(run)[1].log == (log and f"attempt-1/{log}")
+
+
+def test_the_heartbeat_is_written_to_memory_and_reaches_its_file_through_the_parent(tmp_path):
+    shared = SharedBeat(tmp_path / "rank0.beat")
+    BeatWriter(shared.memory).mark(7, "backward", 5, 9)
+    assert read_beat(tmp_path / "rank0.beat") is None
+    shared.publish()
+    shared.close()
+    beat = read_beat(tmp_path / "rank0.beat")
+    assert (beat.step, beat.phase, beat.peak_bytes) == (7, "backward", 9)

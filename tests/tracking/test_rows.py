@@ -151,3 +151,21 @@ def test_damaged_records_and_odd_names_cost_nothing_else(run):
     rows = drain(Rows(run, bookmark="nonsense"))
     assert series(rows, "memory/rank0/peak_bytes") == [(1, 5), (2, 6)]
     assert rows[0]["phases/rank0/my_phase___peak_bytes"] == 5
+
+
+def test_the_loss_at_a_step_is_of_that_step_on_ranks_whose_clocks_disagree(tmp_path, monkeypatch):
+    (run,) = make_runs(tmp_path, {"steps": 400})
+    for number, seconds in enumerate((0.04, 0.047)):
+        clock = [0.0]
+        monkeypatch.setattr("orchestrator.memory.monitor.time.perf_counter", lambda clock=clock: clock[0])
+
+        def tick(step, phase, clock=clock, seconds=seconds):
+            clock[0] += seconds / 10
+            return 0
+
+        FakeRank(run.latest(), number).steps(range(1, 401), extra=tick).finish()
+    monkeypatch.undo()
+    run.latest().end()
+    losses = series(drain(Rows(run)), "train/loss")
+    assert len(losses) > 32 + 10
+    assert losses == [(step, pytest.approx(2 / step + 0.5)) for step, _ in losses]
