@@ -27,7 +27,7 @@ types: $(VENV)/.installed-dev
 	"$(abspath $(BIN))/mypy" --config-file "$(CURDIR)/pyproject.toml" --cache-dir "$(CURDIR)/.mypy_cache" orchestrator
 
 test-gpu: $(VENV)/.installed-dev
-	$(BIN)/pytest -m gpu
+	$(BIN)/pytest -m gpu tests/card
 
 # Ranks on the oldest torch that they support, from conda-forge's small CPU build. Needs micromamba.
 OLD_TORCH ?= .venv-torch-2.6

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from orchestrator import schema
 from orchestrator.paths import package_dirs
-from orchestrator.predict.forecast import Forecaster
+from orchestrator.predict.client import predict
 from orchestrator.predict.plan import Plan
 from orchestrator.spec import Spec
 from orchestrator.units import MIB
@@ -93,16 +93,15 @@ def read_rows() -> list[dict[str, str]]:
         return list(csv.DictReader(file))
 
 
-def error_of(row: dict[str, str], forecaster: Forecaster) -> float:
-    plan = forecaster.plan(spec_of(row), fixes=False, max_batch=False)
+def error_of(row: dict[str, str], plan: Plan) -> float:
     return predicted(plan, row["metric"]) / MIB / float(row["peak_mib"]) - 1
 
 
 def main() -> None:
-    forecaster = Forecaster()
+    rows = read_rows()
     groups: dict[str, list[tuple[float, str]]] = defaultdict(list)
-    for row in read_rows():
-        error = error_of(row, forecaster)
+    for row, plan in zip(rows, predict(list(map(spec_of, rows)), fixes=False, max_batch=False), strict=True):
+        error = error_of(row, plan)
         label = " ".join(
             filter(None, (row[key] for key in ("model", "batch", "precision", "optimizer", "gpu")))
         )

@@ -41,6 +41,13 @@ def main() -> None:
         print(
             f"7B GPT on 64 ranks, {parallel}: {resident / 1e9:.2f} GB (target {_BYTES_TARGET / 1e9:g}), {taken:.0f} s"
         )
+    script = Path(__file__).with_name("cards") / "scripts/fsdp_llama.py"
+    taken, resident = cost(
+        [*_PLAN, "gpu=h100_80gb", *ranks.split(), "--", str(script), "--size", "70b", "--tp", "8"]
+    )
+    print(
+        f"Llama-70B script on 64 ranks: {taken / base:.1f} times (target 12), {resident / 1e9:.2f} GB (target 4)"
+    )
 
 
 if __name__ == "__main__":

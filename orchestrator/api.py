@@ -12,7 +12,7 @@ from orchestrator.config.loading import Purpose, load_cells
 from orchestrator.control import creating, lifecycle, planning
 from orchestrator.control.launchers import by_launcher
 from orchestrator.errors import InputError
-from orchestrator.predict.client import predict
+from orchestrator.predict.client import required
 from orchestrator.predict.plan import Plan
 from orchestrator.record import store
 from orchestrator.record.folder import Run
@@ -49,9 +49,17 @@ def sweep(
     return _launch(cells, is_sweep=True, detach=detach)
 
 
-def plan(*overrides: str, config_dir: PathLike | None = None, config_name: str | None = None) -> Plan:
-    """Predict one rank's memory. It needs no GPU."""
-    return predict([_only(_cells("plan", overrides, (), config_dir, config_name)).spec])[0]
+def plan(
+    *overrides: str,
+    script: Script = (),
+    steps: int | None = None,
+    on_card: bool = False,
+    config_dir: PathLike | None = None,
+    config_name: str | None = None,
+) -> Plan:
+    """Predict the memory of a workload or a script. It needs no GPU. `steps` and `on_card` are as the flags."""
+    cell = _only(_cells("plan", overrides, script, config_dir, config_name))
+    return required(planning.plan_cells([cell], steps, on_card)[0])
 
 
 def load(run: PathLike | Result, *, out: PathLike = "runs", wait: bool = False) -> Result:

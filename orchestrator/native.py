@@ -1,19 +1,18 @@
-"""Compile one C++ file against the installed torch, once, and cache it."""
+"""Compile C++ against the installed torch, once, and cache it."""
 
 from __future__ import annotations
 
 import contextlib
 import fcntl
 import hashlib
+import importlib.util
 import os
 import platform
 import shlex
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-
-import torch
 
 from orchestrator.paths import cache_dir
 
@@ -22,34 +21,56 @@ class BuildError(Exception):
     """The library could not be compiled or loaded."""
 
 
-def build_library(source: Path, flags: Sequence[str]) -> Path:
-    """The shared library. Of many ranks that start together, one builds it and the others wait."""
-    identity = (torch.__version__, torch.__file__, platform.machine(), platform.libc_ver(), flags)
-    digest = hashlib.sha256(repr(identity).encode() + source.read_bytes()).hexdigest()[:16]
-    library = cache_dir() / f"{source.stem}-{digest}.so"
-    if library.exists():
-        return library
-    with library.with_suffix(".lock").open("w") as lock:
+def torch_dir() -> Path:
+    """Found without importing torch."""
+    found = importlib.util.find_spec("torch")
+    if not (found and found.origin):
+        raise BuildError("this interpreter has no torch")
+    return Path(found.origin).parent
+
+
+def cached_build(
+    name: str, sources: Iterable[Path], flags: Sequence[str], build: Callable[[Path], None]
+) -> Path:
+    """The folder that `build` filled. Of many ranks that start together, one builds and the others wait."""
+    identity = repr((torch_dir(), platform.machine(), platform.libc_ver(), flags)).encode()
+    contents = (path.read_bytes() for path in (torch_dir() / "version.py", *sorted(sources)))
+    folder = cache_dir() / f"{name}-{hashlib.sha256(identity + b''.join(contents)).hexdigest()[:16]}"
+    if folder.exists():
+        return folder
+    with folder.with_suffix(".lock").open("w") as lock:
         # Some cluster file systems have no locks. The rename alone is safe, only slower.
         with contextlib.suppress(OSError):
             fcntl.flock(lock, fcntl.LOCK_EX)
-        if not library.exists():
-            with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
-                _compile(source, flags, Path(scratch, library.name))
-                os.replace(Path(scratch, library.name), library)
-    return library
+        if not folder.exists():
+            with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+                (built := Path(scratch, name)).mkdir()
+                build(built)
+                with contextlib.suppress(OSError):  # another was first
+                    built.rename(folder)
+    return folder
 
 
-def _compile(source: Path, flags: Sequence[str], output: Path) -> None:
-    root = Path(torch.__file__).parent
-    compiler = shlex.split(os.environ.get("CXX") or "c++")
-    command = [
-        *compiler,
-        *("-std=c++20", "-shared", "-fPIC", str(source), "-o", str(output)),
+def build_library(source: Path, flags: Sequence[str]) -> Path:
+    """A shared library that uses torch, from one file and the headers beside it."""
+    import torch
+
+    root, name = torch_dir(), f"{source.stem}.so"
+    with_torch = (
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
         *(f"-I{root / 'include'}", f"-I{root / 'include/torch/csrc/api/include'}"),
         *(f"-L{root / 'lib'}", f"-Wl,-rpath,{root / 'lib'}", *flags),
-    ]
+    )
+    sources = (source, *source.parent.glob("*.h"))
+    folder = cached_build(
+        source.stem, sources, flags, lambda out: compile_library(out / name, source, *with_torch)
+    )
+    return folder / name
+
+
+def compile_library(output: Path, *arguments: str | Path) -> None:
+    compiler = shlex.split(os.environ.get("CXX") or "c++")
+    command = [*compiler, "-std=c++20", "-shared", "-fPIC", "-o", output, *arguments]
     try:
         done = subprocess.run(command, capture_output=True, text=True, errors="replace")
     except OSError:

@@ -12,7 +12,7 @@ from orchestrator.schema import Bytes, other_keys, setting
 
 _BESIDE_THE_WORK = (
     *("checkpoint", "wandb", "steps", "seed", "baseline", "baseline_steps", "check_plan", "on_oom"),
-    *("max_recoveries", "hang_timeout", "out"),
+    *("max_recoveries", "hang_timeout", "plan_timeout", "out"),
 )
 
 
@@ -193,6 +193,7 @@ class Spec:
     check_plan: Literal["auto"] | bool = setting(
         "auto", "Predict first and refuse a clear OOM; `auto` does on a cluster when `gpu` is set."
     )
+    plan_timeout: float = setting(600.0, "Seconds that a plan gives a script for its first steps.", least=1)
     on_oom: Literal["stop", "recover"] = setting("stop", "`recover` relaunches with the cheapest exact fix.")
     max_recoveries: int = setting(3, "How often `on_oom=recover` may relaunch.", least=1, most=20)
     hang_timeout: float = setting(600.0, "Seconds without progress on any rank that make a hang.", least=1)

@@ -21,6 +21,10 @@ def parse_bytes(size: str | int | float) -> int:
     return round(float(number) * (1024 if binary else 1000) ** power)
 
 
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
 def format_bytes(count: float | None) -> str:
     if count is None:
         return "-"

@@ -3,4 +3,4 @@ name: h200
 memory: 139.72GiB
 capability: 9.0
 multiprocessors: 132
-l2_cache: 50MiB
+l2_cache: 60MiB

@@ -38,7 +38,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         parser.exit(2)
     command, rest = commands[argv[0]], list(argv[1:])
     script: list[str] = []
-    if "--" in rest and argv[0] in ("run", "plan", "fit"):
+    if "--" in rest and argv[0] in ("run", "plan", "fit", "resume"):
         rest, script = rest[: rest.index("--")], rest[rest.index("--") + 1 :]
         if not script:
             command.error("nothing follows --; name a script, or -m and a module")
@@ -70,7 +70,9 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     run = _with_config(add("run", "train on every rank, beside an eager twin"))
     run.add_argument("--detach", action="store_true", help="return once the runs are queued")
     run.add_argument("--dry-run", action="store_true", help="print what would be sent, and stop")
-    _with_config(add("plan", "predict the peak and whether it fits; no GPU needed"))
+    plan = _with_config(add("plan", "predict the peak and whether it fits; no GPU needed"))
+    plan.add_argument("--steps", type=int, metavar="N", help="follow the job for so many steps (3)")
+    plan.add_argument("--on-card", action="store_true", help="run one rank on this machine's real card")
     fit = _with_config(add("fit", "find the largest batch, by real trials"))
     fit.add_argument("--max-batch", type=int, metavar="N", help="try no batch above this")
     compare = add("compare", "set runs beside their baselines", "*")
@@ -96,7 +98,11 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     logs.add_argument("--attempt", type=int, help="an earlier attempt, counted from 1")
     logs.add_argument("-f", "--follow", action="store_true", help="keep printing until the run ends")
     add("cancel", "end runs, queued or running", "+")
-    resume = add("resume", "continue broken runs from their checkpoints", "+")
+    resume = add("resume", "continue runs from their checkpoints, as they were or with overrides", "+")
+    resume.usage = "orchestrator resume [OPTION...] RUN... [OVERRIDE...] [-- SCRIPT ARG...]"
+    resume.add_argument(
+        "-cd", "--config-dir", metavar="DIR", help="your configs, for an override that names one"
+    )
     resume.add_argument("--detach", action="store_true", help="return once the runs are queued")
     sync = add("sync", "deliver runs to wandb", "*")
     sync.add_argument("--workspace", action="store_true", help="also save a view of the memory charts")

@@ -11,15 +11,37 @@ from orchestrator.cli.configured import cells_of
 def main(arguments: argparse.Namespace) -> int:
     cells, is_sweep = cells_of(arguments, "plan")
     from orchestrator.cli import output
-    from orchestrator.predict.client import predict
-    from orchestrator.report.plans import show_plans
+    from orchestrator.control import planning
+    from orchestrator.predict.plan import Plan
+    from orchestrator.report import plans as report
+    from orchestrator.report.labels import printable
 
-    compiles = not all(cell.spec.compile.is_eager for cell in cells)
-    doing = "Tracing and compiling, which can take minutes" if compiles else "Tracing"
-    with output.console(stderr=True).status(doing):
-        plans = predict([cell.spec for cell in cells])
+    errors, console = output.console(stderr=True), output.console(stderr=arguments.json)
+    shown_early = False
+    with errors.status("Starting") as status:
+
+        def listen(news: str | Plan) -> None:
+            nonlocal shown_early
+            if isinstance(news, str):
+                status.update(printable(news))
+                if not errors.is_terminal and (shown_early or is_sweep):
+                    errors.print(printable(news), soft_wrap=True)
+            elif not is_sweep:
+                status.stop()
+                report.show_verdict(console, news)
+                status.start()
+                shown_early = True
+
+        answers = planning.plan_cells(cells, arguments.steps, arguments.on_card, listen)
+    plans = [each for each in answers if isinstance(each, Plan)]
+    refused = [(cell, each) for cell, each in zip(cells, answers, strict=True) if not isinstance(each, Plan)]
+    if not plans:
+        raise refused[0][1]
     if arguments.json:
-        output.print_json({"plans": [plan.to_json() for plan in plans]})
+        unplanned = [{"overrides": list(cell.overrides), "error": str(error)} for cell, error in refused]
+        output.print_json({"plans": [plan.to_json() for plan in plans], "unplanned": unplanned})
     else:
-        show_plans(output.console(), plans, is_sweep)
+        report.show_plans(console, plans, is_sweep, with_verdict=not shown_early)
+    for cell, error in refused:
+        errors.print(printable(f"not planned: {' '.join(cell.overrides)}: {error}"), soft_wrap=True)
     return exit_codes.DONE

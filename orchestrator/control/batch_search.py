@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 _BLIND_GROWTH = 4
+_NEAR, _MOST_FRAGMENTS = 0.03, 1.5
 
 
 @dataclass
@@ -17,9 +18,12 @@ class BatchSearch:
     predicted: int | None = None
     predicted_slope: int | None = None
     capacity: int | None = None
+    has_fragments: bool = False
+    """Then a run dies before its peak reaches the capacity. Only the prediction knows by how much."""
     _peaks: dict[int, Mapping[str, int]] = field(default_factory=dict)
     _failed: list[int] = field(default_factory=list)
     _surprises: int = 0
+    _whole: int | None = None
 
     @property
     def low(self) -> int:
@@ -35,7 +39,7 @@ class BatchSearch:
         """`peaks` are by phase: each is linear over a wider range than their maximum is."""
         expected = self._estimate() if len(self._peaks) > 1 else None
         self._surprises += expected is not None and size > expected
-        self._peaks[size] = peaks
+        self._peaks[size], self._whole = peaks, capacity
         self.capacity = min(filter(None, (self.capacity, capacity)), default=None)
 
     def ran_out(self, size: int, wanted: int | None) -> None:
@@ -52,12 +56,32 @@ class BatchSearch:
             return None
         if not low:
             return max(1, high // _BLIND_GROWTH) if self._failed else min(self.first, self.most)
+        if near := self._near_prediction():
+            return near
         estimate = self._estimate()
         # Each size that runs against the estimate doubles the next stride.
         size = low * _BLIND_GROWTH if estimate is None else max(estimate, low + 2**self._surprises)
         if size < high:
             return size
         return (low + high) // 2 if self._failed else self.most
+
+    def _near_prediction(self) -> int | None:
+        """Unless the first peak belies the prediction: that size, then ever longer strides from it."""
+        predicted, low, high = self.predicted, self.low, self.high
+        if not (self.has_fragments and predicted and self.predicted_slope and self._whole):
+            return None
+        first = min(self._peaks)
+        reach = first + (self._whole - max(self._peaks[first].values())) / self.predicted_slope
+        if not predicted * (1 - _NEAR) <= reach <= predicted * _MOST_FRAGMENTS or predicted > self.most:
+            return None
+        stride = max(1, round(predicted * _NEAR))
+        if low < predicted < high:
+            return predicted
+        if not self._failed:
+            return min(self.most, low + (1 if low == predicted else max(stride - 1, low - predicted)))
+        if high <= predicted and (size := high - max(stride, predicted - high)) > low:
+            return size
+        return (low + high) // 2
 
     def _estimate(self) -> int | None:
         """The largest size that the peaks so far put within the capacity."""

@@ -10,6 +10,7 @@ from typing import Any
 
 from orchestrator import plugins, schema
 from orchestrator.config.cell import Cell
+from orchestrator.config.hardware import is_cluster
 from orchestrator.control import creating
 from orchestrator.control.batch_search import BatchSearch
 from orchestrator.errors import InputError, warn
@@ -76,15 +77,16 @@ class _Search:
 
     @classmethod
     def start(cls, cell: Cell, resize: Resize, max_batch: int | None) -> _Search:
-        unit = _unit(cell.spec)
+        unit = arguments.batch_unit(cell.spec)
         most = min((max_batch or 2**31) // unit, _MOST_SIZE)
         size = max(2, cell.spec.batch_size // unit)
-        plan = None if cell.spec.script else _prediction(resize(cell, size * unit).spec)
+        plan = _prediction(resize(cell, size * unit).spec)
         if plan is None or plan.max_batch_size is None:
             return cls(cell, unit, BatchSearch(min(size, _BLIND_START), most))
         # Somewhat below the prediction: a trial that runs tells more than one that dies.
         predicted = plan.max_batch_size // unit
-        return cls(cell, unit, BatchSearch(max(2, predicted * 3 // 4), most, predicted, plan.example_bytes))
+        first, on_card = max(2, predicted * 3 // 4), cell.spec.device == "cuda"
+        return cls(cell, unit, BatchSearch(first, most, predicted, plan.example_bytes, has_fragments=on_card))
 
     def next_size(self) -> int | None:
         return None if self.stopped_by else self.sizes.next_size()
@@ -119,7 +121,7 @@ class _Search:
 
 
 def _check(spec: Spec, max_batch: int | None) -> None:
-    unit = _unit(spec)
+    unit = arguments.batch_unit(spec)
     if max_batch is not None and max_batch < unit:
         raise InputError(f"--max-batch {max_batch} is below the smallest batch, which is {unit}")
     if spec.device == "cpu" and not (spec.memory.limit or max_batch or _is_confined(spec)):
@@ -133,20 +135,14 @@ def _is_confined(spec: Spec) -> bool:
     return bool(getattr(plugins.load(spec.launcher.target), "limits_memory", False))
 
 
-def _unit(spec: Spec) -> int:
-    """The step between the batch sizes that there can be."""
-    if spec.script and "batch_per_rank" not in arguments.references(spec):
-        return 1
-    return spec.world_size * spec.accumulate
-
-
 def _prediction(spec: Spec) -> Plan | None:
-    if not (spec.memory.limit or (spec.device == "cuda" and spec.gpu.memory)) or spec.recompute.budget:
+    has_capacity = spec.memory.limit or (spec.device == "cuda" and (spec.gpu.memory or not is_cluster(spec)))
+    if not has_capacity or spec.recompute.budget or (spec.script and spec.device != "cuda"):
         return None
     try:
         return predict([spec], fixes=False)[0]
     except InputError as error:
-        warn(f"going on without a prediction: {str(error).partition('. `orchestrator fit`')[0]}")
+        warn(f"going on without a prediction: {getattr(error, 'reason', error)}")
         return None
 
 

@@ -4,31 +4,42 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from orchestrator import schema
+from orchestrator.config.cell import Cell
 from orchestrator.config.hardware import is_cluster
 from orchestrator.control.creating import is_requested
 from orchestrator.errors import InputError, warn
+from orchestrator.predict.client import Listener, Request, plan_each
+from orchestrator.predict.plan import Plan
 from orchestrator.record import store
 from orchestrator.record.files import write_json
 from orchestrator.record.folder import Run
 from orchestrator.record.summary import RunRecords
+from orchestrator.report.advice import script_advice
 from orchestrator.report.failures import fix_line
 from orchestrator.report.labels import printable
 from orchestrator.spec import Spec
 from orchestrator.units import format_bytes
 
-if TYPE_CHECKING:
-    from orchestrator.predict.plan import Plan
-
 _FIXES_IN_A_REFUSAL = 3
+_MOST_STEPS = 1000
 
 
 class PredictedOom(InputError):
     def __init__(self, message: str, plans: Sequence[Plan]) -> None:
         super().__init__(message)
         self.plans = plans
+
+
+def plan_cells(
+    cells: Sequence[Cell], steps: int | None, on_card: bool, listen: Listener = lambda _: None
+) -> list[Plan | InputError]:
+    if steps is not None and not 1 <= steps <= _MOST_STEPS:
+        raise InputError(f"--steps {steps}: a plan follows from 1 to {_MOST_STEPS} steps")
+    if on_card and any(cell.spec.device != "cuda" for cell in cells):
+        raise InputError("--on-card needs a GPU on this machine; leave it out, and name a card with gpu=")
+    return plan_each([cell.spec for cell in cells], Request(steps=steps, on_card=on_card), listen)
 
 
 def check(runs: Sequence[Run], is_sweep: bool) -> dict[str, Plan]:
@@ -42,6 +53,7 @@ def check(runs: Sequence[Run], is_sweep: bool) -> dict[str, Plan]:
         ]
         for run, plan in doomed:
             lines.append(f"  {_need(run, plan)}")
+            lines += [f"    {line}" for line in script_advice(plan)]
             fixes = sorted(plan.fixes, key=lambda fix: fix.changes_numbers)[:_FIXES_IN_A_REFUSAL]
             lines += [f"    would fit: {fix_line(schema.dump(fix))}" for fix in fixes]
         raise PredictedOom("\n".join(lines), [plan for _, plan in planned])
@@ -65,7 +77,7 @@ def add_fixes(run: Run) -> None:
     """
     result, attempt = store.load(run), run.latest()
     ran_out = result.failure is not None and result.failure.kind == "device"
-    if not ran_out or run.spec.script or attempt.read("fixes"):
+    if not ran_out or (run.spec.script and run.spec.device != "cuda") or attempt.read("fixes"):
         return
     if not run.is_ours:
         warn(
@@ -86,25 +98,11 @@ def add_fixes(run: Run) -> None:
 
 
 def _plans(runs: Sequence[Run], fixes: bool | None) -> list[tuple[Run, Plan]]:
-    """All in one process if that works. Else by model and mode, so that one that cannot be traced spares the rest."""
-    from orchestrator.predict.client import predict
-
-    try:
-        return list(
-            zip(
-                runs,
-                predict([_for_planning(run.spec) for run in runs], max_batch=False, fixes=fixes),
-                strict=True,
-            )
-        )
-    except InputError as error:
-        kinds: dict[str, list[Run]] = {}
-        for run in runs:
-            kinds.setdefault(repr((run.spec.workload, run.spec.compile)), []).append(run)
-        if len(kinds) == 1:
-            warn(f"going on without a prediction: {error}")
-            return []
-    return [pair for alike in kinds.values() for pair in _plans(alike, fixes)]
+    answers = plan_each([_for_planning(run.spec) for run in runs], Request(fixes=fixes, max_batch=False))
+    for answer in answers:
+        if isinstance(answer, InputError):
+            warn(f"going on without a prediction: {answer}")
+    return [(run, answer) for run, answer in zip(runs, answers, strict=True) if isinstance(answer, Plan)]
 
 
 def _need(run: Run, plan: Plan) -> str:
@@ -114,7 +112,7 @@ def _need(run: Run, plan: Plan) -> str:
 
 def _wants_check(spec: Spec) -> bool:
     if spec.check_plan == "auto":
-        return bool(spec.gpu.name) and not spec.script and is_cluster(spec)
+        return bool(spec.gpu.name) and is_cluster(spec)
     return bool(spec.check_plan)
 
 

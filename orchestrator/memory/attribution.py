@@ -20,7 +20,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from orchestrator import schema
 from orchestrator.memory import attribution_internals as internals
 from orchestrator.memory.attribution_holders import Claim, Holders, Mark
-from orchestrator.memory.attribution_ledger import Block, Ledger, summarize
+from orchestrator.memory.attribution_ledger import FLEETING, Block, Ledger, summarize
 from orchestrator.memory.meter import Reading
 from orchestrator.memory.monitor import COLD_STEPS, Monitor
 from orchestrator.record.findings_attribution import LOSS, NO_MODULE, Attribution, Moment, subtract
@@ -198,19 +198,26 @@ class Attributor:
         if internals.running_node() is None:
             self._holders.marks.append(Mark(internals.next_number(), self._ledger.tick, self._running[-1]))
 
-    def _glance(self) -> None:
+    def _glance(self, freed: Block | None = None) -> None:
         peak = self._peek().peak if self._peek else 0
         known = self._found.peak.bytes if self._found.peak else 0
         if peak > max(known, self._rise.bytes if self._rise else 0):
             with self._harmlessly():
-                self._rise = self._risen_to(peak)
+                self._rise = self._risen_to(peak, freed)
         self._ledger.tick += 1
 
-    def _risen_to(self, peak: int) -> _Rise:
+    def _risen_to(self, peak: int, freed: Block | None = None) -> _Rise:
         node, during = internals.running_node(), self._running[-1]
         if node is not None and len(self._running) == 1:
             during = self._holders.module_of(node)
-        fleeting = self._ledger.measure(self._holders.fleeting())
+        if (
+            freed and freed.kind in FLEETING
+        ):  # its parameter still points at the tensor that is being destroyed
+            fleeting = {key: block for key, block in self._ledger.live.items() if block.kind in FLEETING} | {
+                0: freed
+            }
+        else:
+            fleeting = self._ledger.measure(self._holders.fleeting())
         return _Rise(peak, self._ledger.tick, fleeting, None if during == NO_MODULE else during)
 
     def _write(self) -> None:

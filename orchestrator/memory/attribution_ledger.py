@@ -14,6 +14,7 @@ from orchestrator.memory.attribution_holders import Claim, common_ancestor
 from orchestrator.memory.attribution_internals import storage_of
 from orchestrator.record.findings_attribution import KINDS, NO_MODULE, SMALL, Moment
 
+FLEETING = ("gradients", "communication")
 _CUDA_BLOCK = 512
 _SMALL_SHARE = 0.001
 
@@ -28,7 +29,7 @@ class Block:
 
 
 class Ledger:
-    def __init__(self, device: torch.device, on_free: Callable[[], None]) -> None:
+    def __init__(self, device: torch.device, on_free: Callable[[Block], None]) -> None:
         self._device, self._on_free = device, on_free
         self._phase_began = 0
         self.tick = 0
@@ -81,7 +82,7 @@ class Ledger:
             block
             for block in blocks
             if block.born <= tick <= (tick if block.died is None else block.died)
-            and block.kind not in ("gradients", "communication")
+            and block.kind not in FLEETING
         )
         return sorted([*alive, *fleeting.values()], key=lambda block: block.born)
 
@@ -97,7 +98,7 @@ class Ledger:
         self._watchers.pop(key, None)
         if block := self.live.pop(key, None):
             self._dead.append(dataclasses.replace(block, died=self.tick))
-            self._on_free()
+            self._on_free(block)
 
 
 def summarize(

@@ -22,6 +22,7 @@ STATS_HOOKS = ("_cuda_memoryStats", "_accelerator_getDeviceStats")
 RESET_HOOKS = ("_cuda_resetPeakMemoryStats", "_accelerator_resetPeakStats")
 _SHARED_COUNTERS = ("allocated_bytes", "reserved_bytes", "active_bytes", "requested_bytes")
 _CUDA_GRAPHS = "torch._inductor.cudagraph_trees"
+_READINGS_TO_SETTLE = 16
 _SNAPSHOT_EVENTS = 5000
 _SNAPSHOT_SEGMENTS = 5000
 
@@ -44,15 +45,17 @@ class CudaMeter:
         self._previous = 0
         self._at_oom: dict[str, int | None] = {}
         self._share_counters()
-        self._segments = self._in_graph_pools = 0
         # cudaMallocAsync has the counters, but no observers, history or snapshots.
         self._is_native = torch.cuda.get_allocator_backend() == "native"
+        self._graph_pools = _GraphPools()
         if self._is_native:
             torch._C._cuda_attach_out_of_memory_observer(self._observe_oom)  # type: ignore[attr-defined]
 
     def read(self, compiling: bool = False) -> Reading:
         stats = self._stats(self._index)
         reading = self._reading(stats)
+        if self._is_native and (_CUDA_GRAPHS in sys.modules or stats.get("reserved_bytes_by_private_pools")):
+            reading = self._graph_pools.added_to(reading, stats)
         self._ours, self._previous = dict.fromkeys(_SHARED_COUNTERS, 0), reading.allocated
         # The autotuner sizes its scratch copies by this counter, so a compiling step leaves it alone.
         if compiling:
@@ -61,7 +64,6 @@ class CudaMeter:
             self._remember(self._theirs, stats)
             self._reset(self._index)
             self._standing = 0
-            self._measure_graph_pools(stats)
         return reading
 
     def peek(self) -> Reading:
@@ -79,7 +81,10 @@ class CudaMeter:
     def record_history(self) -> None:
         """Keep a stack for each live block and the latest events, for the snapshot. It costs some speed."""
         if self._is_native:
-            torch.cuda.memory._record_memory_history(stacks="python", max_entries=_SNAPSHOT_EVENTS)
+            # No stack for a free: gathering one clears the exception with which a recomputation stops early.
+            torch.cuda.memory._record_memory_history(
+                context="alloc", stacks="python", max_entries=_SNAPSHOT_EVENTS
+            )
 
     def oom_evidence(self, snapshot: Path) -> dict[str, int | None]:
         if not self._is_native:
@@ -97,21 +102,10 @@ class CudaMeter:
         fresh = counter if counter > self._standing else max(self._previous, allocated)
         return Reading(
             allocated,
-            max(fresh, self._ours["allocated_bytes"]) + self._in_graph_pools,
+            max(fresh, self._ours["allocated_bytes"]),
             max(_peak(stats, "reserved_bytes"), self._ours["reserved_bytes"]),
             stats["num_alloc_retries"],
         )
-
-    def _measure_graph_pools(self, stats: Stats) -> None:
-        """A CUDA graph replays in a pool that the counter takes for free. It is in use, so we add it."""
-        if (
-            self._is_native
-            and _CUDA_GRAPHS in sys.modules
-            and stats["segment"]["all"]["current"] != self._segments
-        ):
-            self._segments = stats["segment"]["all"]["current"]
-            pools = [each for each in torch.cuda.memory_snapshot() if any(each["segment_pool_id"])]
-            self._in_graph_pools = sum(each["total_size"] - each["allocated_size"] for each in pools)
 
     def _observe_oom(self, device: int, requested: int, allowed: int, free: int) -> None:
         """Runs before the error is raised, also for one that is caught later: evidence, not a verdict."""
@@ -155,6 +149,27 @@ class CudaMeter:
     def _remember(peaks: dict[str, int], stats: Stats) -> None:
         for name in _SHARED_COUNTERS:
             peaks[name] = max(peaks[name], _peak(stats, name))
+
+
+class _GraphPools:
+    """A CUDA graph replays in a pool that the counter takes for free. Nothing else can use it, so it counts whole."""
+
+    def __init__(self) -> None:
+        self._idle = self._unsettled = 0
+        self._signs: object = None
+
+    def added_to(self, reading: Reading, stats: Stats) -> Reading:
+        before = self._idle
+        # A snapshot is slow, so we take them only for a while after a new segment or a capture's emptied cache.
+        if (signs := (stats["segment"]["all"]["current"], stats.get("num_sync_all_streams"))) != self._signs:
+            self._signs, self._unsettled = signs, _READINGS_TO_SETTLE if before else 1
+        if self._unsettled:
+            pools = [each for each in torch.cuda.memory_snapshot() if any(each["segment_pool_id"])]
+            self._idle = sum(each["total_size"] - each["allocated_size"] for each in pools)
+            self._unsettled = self._unsettled - 1 if self._idle == before else _READINGS_TO_SETTLE
+        # While a graph is recorded, the counter's peak has its tensors already.
+        peak = reading.peak + before if self._idle == before else reading.allocated + self._idle
+        return reading._replace(peak=max(reading.peak, min(peak, reading.reserved_peak or peak)))
 
 
 def _peak(stats: Stats, counter: str) -> int:

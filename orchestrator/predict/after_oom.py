@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 
-from orchestrator.predict.card import outside_allocator
 from orchestrator.predict.client import predict_after_oom
 from orchestrator.predict.plan import Fix
 from orchestrator.record.folder import Attempt
 from orchestrator.record.result import Failure, Result
 from orchestrator.spec import Spec
+from orchestrator.tracing.card.properties import Card
 
 _BUDGET = "recompute.budget"
 
@@ -17,7 +17,7 @@ _BUDGET = "recompute.budget"
 def fixes_after_oom(attempt: Attempt, result: Result) -> list[Fix]:
     """Cheapest first. None of them would help a lack of host or shared memory."""
     spec, failure = attempt.spec, result.failure
-    if failure is None or failure.kind != "device" or spec.script:
+    if failure is None or failure.kind != "device":
         return []
     capacity = _card(spec, failure, result)
     if not (capacity or spec.memory.limit or (spec.device == "cuda" and spec.gpu.memory)):
@@ -35,7 +35,10 @@ def _card(spec: Spec, failure: Failure, result: Result) -> int | None:
         return None
     card = failure.capacity_bytes or (None if spec.memory.limit else result.capacity_bytes)
     if card and failure.reserved_bytes is not None and failure.free_bytes is not None:
-        return min(card, failure.reserved_bytes + failure.free_bytes + sum(outside_allocator(spec).values()))
+        return min(
+            card,
+            failure.reserved_bytes + failure.free_bytes + Card.of(spec.gpu).usual_outside(spec.world_size),
+        )
     return card
 
 

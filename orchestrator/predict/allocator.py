@@ -1,6 +1,6 @@
 """Models of the allocators: a plain count for the CPU, and torch's caching allocator for CUDA.
 
-The constants are those of c10/core/AllocatorConfig.h. One stream is modelled.
+The constants are those of c10/core/AllocatorConfig.h.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ import bisect
 import itertools
 from dataclasses import dataclass, field
 
-from orchestrator.units import MIB
+from orchestrator.units import MIB, round_up
 
 _MIN_BLOCK = 512
 _SMALL_REQUEST = MIB
@@ -20,10 +20,6 @@ _SEGMENT_ROUNDING = 2 * MIB
 _ADDRESS_RANGE = 2**62
 
 
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
-
-
 class Allocator:
     """Counts what is asked for. Past its limit it carries on, so that a replay shows by how much."""
 
@@ -31,17 +27,22 @@ class Allocator:
         self.limit = limit
         self.allocated = 0
         self.reserved = 0
-        self.in_graph = False
-        """Whether requests go to the private pool of CUDA graphs, which is never shared or released."""
+        self.graph_streams: set[int] = set()
+        """Their pools belong to CUDA graphs, and are never released."""
+        self.idle_in_graphs = 0
+        """What those pools hold that is not allocated."""
         self._sizes: dict[int, int] = {}
 
-    def allocate(self, key: int, size: int, optional: bool = False) -> None:
+    def allocate(self, key: int, size: int, optional: bool = False, stream: int = 0) -> None:
         """An `optional` request is dropped where it would pass the limit."""
         self._sizes[key] = size = 0 if optional and self._exceeds(size) else size
         self.reserved = self.allocated = self.allocated + size
 
     def free(self, key: int) -> None:
         self.reserved = self.allocated = self.allocated - self._sizes.pop(key)
+
+    def release(self) -> None:
+        """Give back all that is cached."""
 
     def _exceeds(self, more: int) -> bool:
         return self.limit is not None and self.reserved + more > self.limit
@@ -63,6 +64,7 @@ class _Pool:
 
     page: int
     least_remainder: int
+    in_graph: bool
     free: list[tuple[int, int, _Block]] = field(default_factory=list)
     mapped: int = 0
     """Under expandable segments, a bit for each page that has memory."""
@@ -83,17 +85,17 @@ class CachingAllocator(Allocator):
 
     def __init__(self, limit: int | None = None) -> None:
         super().__init__(limit)
-        self._small, self._large = self._pools()
-        self._graph_small, self._graph_large = self._pools()
+        self._pools: dict[tuple[int, bool], _Pool] = {}
         self._blocks: dict[int, _Block] = {}
         self._addresses = itertools.count(0, _ADDRESS_RANGE)
 
-    def allocate(self, key: int, size: int, optional: bool = False) -> None:
+    def allocate(self, key: int, size: int, optional: bool = False, stream: int = 0) -> None:
         if not size:
             return
         size = round_up(size, _MIN_BLOCK)
-        small, large = (self._graph_small, self._graph_large) if self.in_graph else (self._small, self._large)
-        block = self._find(small if size <= _SMALL_REQUEST else large, size, optional)
+        if (which := (stream, size <= _SMALL_REQUEST)) not in self._pools:
+            self._pools[which] = self._new_pool(which[1], stream in self.graph_streams)
+        block = self._find(self._pools[which], size, optional)
         if block is None:
             return
         pool = block.pool
@@ -107,12 +109,14 @@ class CachingAllocator(Allocator):
         block.in_use = True
         self._blocks[key] = block
         self.allocated += block.size
+        self.idle_in_graphs -= block.size * pool.in_graph
 
     def free(self, key: int) -> None:
         block = self._blocks.pop(key, None)
         if block is None:
             return
         self.allocated -= block.size
+        self.idle_in_graphs += block.size * block.pool.in_graph
         block.in_use = False
         if (before := block.before) and not before.in_use:
             block.pool.remove(before)
@@ -122,8 +126,17 @@ class CachingAllocator(Allocator):
             _join(block, after)
         block.pool.add(block)
 
-    def _pools(self) -> tuple[_Pool, _Pool]:
-        return _Pool(_SMALL_SEGMENT, _MIN_BLOCK), _Pool(_LARGE_SEGMENT, _SMALL_REQUEST + 1)
+    def _new_pool(self, is_small: bool, in_graph: bool) -> _Pool:
+        if is_small:
+            return _Pool(_SMALL_SEGMENT, _MIN_BLOCK, in_graph)
+        return _Pool(_LARGE_SEGMENT, _SMALL_REQUEST + 1, in_graph)
+
+    def _reserve(self, pool: _Pool, size: int) -> None:
+        self.reserved += size
+        self.idle_in_graphs += size * pool.in_graph
+
+    def _releasable(self) -> list[_Pool]:
+        return [pool for pool in self._pools.values() if not pool.in_graph]
 
     def _find(self, pool: _Pool, size: int, optional: bool) -> _Block | None:
         """A free block that holds `size`, from a new segment if need be."""
@@ -131,16 +144,16 @@ class CachingAllocator(Allocator):
             return block
         segment = pool.page if size < _SHARED_REQUEST else round_up(size, _SEGMENT_ROUNDING)
         if self._exceeds(segment):
-            self._release()
+            self.release()
             if optional and self._exceeds(segment):
                 return None
-        self.reserved += segment
+        self._reserve(pool, segment)
         block = _Block(pool, next(self._addresses), segment)
         pool.add(block)
         return block
 
-    def _release(self) -> None:
-        for pool in (self._small, self._large):
+    def release(self) -> None:
+        for pool in self._releasable():
             for _, _, block in list(pool.free):
                 if block.before is None and block.after is None:
                     pool.remove(block)
@@ -150,11 +163,10 @@ class CachingAllocator(Allocator):
 class ExpandableAllocator(CachingAllocator):
     """`expandable_segments`: each pool is one address range, whose pages are mapped as blocks reach them."""
 
-    def _pools(self) -> tuple[_Pool, _Pool]:
-        pools = _Pool(_SMALL_SEGMENT, _MIN_BLOCK), _Pool(_LARGE_SEGMENT, _MIN_BLOCK)
-        for pool in pools:
-            pool.add(_Block(pool, 0, _ADDRESS_RANGE))
-        return pools
+    def _new_pool(self, is_small: bool, in_graph: bool) -> _Pool:
+        pool = _Pool(_SMALL_SEGMENT if is_small else _LARGE_SEGMENT, _MIN_BLOCK, in_graph)
+        pool.add(_Block(pool, 0, _ADDRESS_RANGE))
+        return pool
 
     def _find(self, pool: _Pool, size: int, optional: bool) -> _Block | None:
         block = pool.best_fit(size)
@@ -162,16 +174,16 @@ class ExpandableAllocator(CachingAllocator):
         pages = _bits(block.address // pool.page, (block.address + size - 1) // pool.page + 1)
         more = (pages & ~pool.mapped).bit_count() * pool.page
         if more and self._exceeds(more):
-            self._release()
+            self.release()
             more = (pages & ~pool.mapped).bit_count() * pool.page
             if optional and self._exceeds(more):
                 return None
-        self.reserved += more
+        self._reserve(pool, more)
         pool.mapped |= pages
         return block
 
-    def _release(self) -> None:
-        for pool in (self._small, self._large):
+    def release(self) -> None:
+        for pool in self._releasable():
             before, top = pool.mapped.bit_count(), pool.mapped.bit_length()
             for size, address, _ in pool.free[bisect.bisect_left(pool.free, (pool.page,)) :]:
                 pool.mapped &= ~_bits(-(-address // pool.page), min((address + size) // pool.page, top))

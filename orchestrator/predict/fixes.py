@@ -11,9 +11,9 @@ from orchestrator.errors import InputError
 from orchestrator.predict import remedies
 from orchestrator.predict.plan import Fix
 from orchestrator.predict.remedies import Remedy
-from orchestrator.predict.trace import Kind
 from orchestrator.predict.trials import Trial, Trials
 from orchestrator.spec import Spec
+from orchestrator.tracing.trace import Kind
 from orchestrator.units import MIB
 
 _MOST_SLICINGS_TRIED = 4
@@ -49,6 +49,15 @@ def find_fixes(trials: Trials, original: Trial) -> list[Fix]:
     return sorted(
         fixes, key=lambda fix: (fix.extra_flops_ratio, fix.changes_numbers, "parallel=fsdp" in fix.overrides)
     )
+
+
+def script_fixes(trials: Trials, original: Trial, largest_batch: int | None) -> list[Fix]:
+    """Of a script, we can change only the allocator, and the batch if it takes that as an argument."""
+    search = _Search(trials, original)
+    search.first_that_fits(remedies.allocator(original.spec))
+    if largest_batch and largest_batch < original.spec.batch_size:
+        search.attempt(remedies.smaller_batch(largest_batch))
+    return search.fixes
 
 
 class _Search:
@@ -89,9 +98,10 @@ class _Search:
         is_better = trial.verdict != original.verdict or trial.replay.reserved < original.replay.reserved
         if is_better and (trial.verdict == "fits" or (trial.verdict, original.verdict) == ("tight", "oom")):
             device_bytes, flops = trial.room.device_bytes(trial.replay), self._trials.extra_flops_ratio(trial)
+            needed = trial.room.needed_bytes(trial.replay)
             assert trial.verdict
             marks = remedy.changes_numbers, remedy.why, trial.verdict
-            self.fixes.append(Fix(remedy.overrides, remedy.changes, device_bytes, flops, *marks))
+            self.fixes.append(Fix(remedy.overrides, remedy.changes, device_bytes, flops, *marks, needed))
         return trial.verdict == "fits"
 
     def smaller_batches(self, exact: bool) -> list[Remedy]:

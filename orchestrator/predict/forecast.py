@@ -4,47 +4,60 @@ from __future__ import annotations
 
 import dataclasses
 import json
+from collections.abc import Callable
 
 from orchestrator import schema
 from orchestrator.predict import search
-from orchestrator.predict.fixes import find_fixes
+from orchestrator.predict.fixes import find_fixes, script_fixes
 from orchestrator.predict.plan import Plan, UntraceableError
 from orchestrator.predict.room import Replay, Room
-from orchestrator.predict.trace import Kind, Trace
 from orchestrator.predict.trials import Trial, Trials
+from orchestrator.script import arguments
 from orchestrator.spec import Spec
+from orchestrator.tracing.engines import Tracing
+from orchestrator.tracing.trace import Kind, Trace
 from orchestrator.units import format_bytes
 
 _ALLOWANCES = (Kind.SCRATCH, Kind.CUDNN, Kind.CUBLAS, Kind.AUTOTUNING)
 _LAST_COLD_STEP = 2
 _LEAST_SAVING = 0.1
 _OUTSIDE_STEPS = ("setup", "eval", "checkpoint")
-_MOST_EAGER_TRACES, _MOST_COMPILED_TRACES = 6, 2
+_MOST_EAGER_TRACES, _MOST_SCRIPT_TRACES, _MOST_COMPILED_TRACES = 6, 4, 2
 
 
 class Forecaster:
     """Plans specs, and shares what it learns of a workload among them."""
 
-    def __init__(self, capacity: int | None = None) -> None:
-        self._capacity = capacity
+    def __init__(self, capacity: int | None = None, tracing: Tracing | None = None) -> None:
+        self.on_progress: Callable[[str], None] = lambda text: None
+        self.on_verdict: Callable[[Plan], None] = lambda plan: None
+        """Hears of a plan before the searches that take longer."""
+        self._capacity, self._tracing = capacity, tracing or Tracing()
         self._trials: dict[str, Trials] = {}
+        self._asked = Spec()
 
     def trials(self, spec: Spec) -> Trials:
-        key = json.dumps(schema.dump([spec.workload, spec.data, spec.seed, spec.world_size]))
+        self._asked = spec
+        key = json.dumps(schema.dump([spec.workload, spec.data, spec.seed, spec.world_size, spec.script]))
         if key not in self._trials:
-            self._trials = {key: Trials(spec, self._capacity)}
+            self._trials = {key: Trials(spec, self._capacity, self._tracing, self._announce)}
         return self._trials[key]
 
     def plan(self, spec: Spec, fixes: bool | None = None, max_batch: bool = True) -> Plan:
         trials = self.trials(spec)
         trial = trials.run(spec)
-        plan = _describe(trial, trials.extra_flops_ratio(trial))
+        plan = _describe(trial, trials.extra_flops_ratio(trial), self._tracing)
         if trial.verdict is None:
             return plan
-        if max_batch:
+        self.on_verdict(plan)
+        wants_fixes = trial.verdict != "fits" if fixes is None else fixes
+        if max_batch or (spec.script and wants_fixes):
             plan = _with_max_batch(plan, trials, trial)
-        if trial.verdict != "fits" if fixes is None else fixes:
-            plan = dataclasses.replace(plan, fixes=find_fixes(trials, trial))
+        if wants_fixes:
+            found = (
+                script_fixes(trials, trial, plan.max_batch_size) if spec.script else find_fixes(trials, trial)
+            )
+            plan = dataclasses.replace(plan, fixes=found)
         return plan
 
     def plan_after_oom(self, spec: Spec, shortfall: int) -> Plan:
@@ -56,20 +69,30 @@ class Forecaster:
             trials.capacity = max(1, needed - max(shortfall, round(needed * _LEAST_SAVING)))
         return self.plan(spec, fixes=True, max_batch=False)
 
+    def _announce(self, spec: Spec) -> None:
+        asked, now = (schema.flatten(schema.dump(each)) for each in (self._asked, spec))
+        changes = [
+            f"{key.removesuffix('.name')}={value}" for key, value in now.items() if asked.get(key) != value
+        ]
+        doing = "Tracing" if spec.compile.is_eager else "Compiling and tracing"
+        self.on_progress(" ".join([doing, *changes[:3]]))
 
-def _describe(trial: Trial, extra_flops_ratio: float) -> Plan:
+
+def _describe(trial: Trial, extra_flops_ratio: float, tracing: Tracing) -> Plan:
     room, replay = trial.room, trial.replay
     at_peak, allocated = replay.kinds_at_peak(), replay.peak.peak
     allowances = {kind.value: at_peak[kind] for kind in _ALLOWANCES} | {
-        "allocator rounding": allocated - at_peak.total(),
+        "CUDA graphs' pools" if replay.trace.graph_streams else "allocator rounding": allocated
+        - at_peak.total(),
         "allocator cache": replay.reserved - allocated,
     }
+    notes = dict.fromkeys(note for _, each in trial.ranks for note in each.trace.notes)
     cold = [reading.peak for reading in replay.readings if reading.span.step <= _LAST_COLD_STEP]
     steady = [reading.peak for reading in replay.readings if reading.span.step > _LAST_COLD_STEP]
     return Plan(
         config=schema.dump(trial.spec),
         allocated_bytes=allocated,
-        resident_bytes=replay.readings[-1].end,
+        resident_bytes=_between_steps(replay),
         reserved_bytes=replay.reserved,
         device_bytes=room.device_bytes(replay),
         capacity_bytes=room.capacity,
@@ -83,8 +106,27 @@ def _describe(trial: Trial, extra_flops_ratio: float) -> Plan:
         allowances={name: size for name, size in allowances.items() if size} | room.outside,
         phases=_phases(replay),
         margin_ratio=room.margin,
-        notes=[*replay.trace.notes, *(trial.recompute.notes if trial.recompute else ()), *_notes(trial)],
+        notes=[*notes, *(trial.recompute.notes if trial.recompute else ()), *_notes(trial, tracing)],
+        engine=replay.trace.engine,
+        ranks=[
+            {
+                "rank": each.trace.rank,
+                "allocated_bytes": each.peak.peak,
+                "reserved_bytes": each.reserved,
+                "device_bytes": its_room.device_bytes(each),
+            }
+            for its_room, each in trial.ranks
+        ],
+        host_bytes=max((each.trace.host_bytes or 0 for _, each in trial.ranks), default=0) or None,
     )
+
+
+def _between_steps(replay: Replay) -> int:
+    """A script's trace goes on into the next step's batch, or its own end."""
+    return next(
+        (each for each in reversed(replay.readings) if each.span.phase not in ("data", "teardown")),
+        replay.readings[-1],
+    ).end
 
 
 def _phases(replay: Replay) -> dict[str, dict[str, int]]:
@@ -97,7 +139,7 @@ def _phases(replay: Replay) -> dict[str, dict[str, int]]:
     return phases
 
 
-def _notes(trial: Trial) -> list[str]:
+def _notes(trial: Trial, tracing: Tracing) -> list[str]:
     spec, room, notes = trial.spec, trial.room, []
     if growth := _growth(trial.replay):
         notes.append(
@@ -110,8 +152,14 @@ def _notes(trial: Trial) -> list[str]:
         notes.append("No `gpu` is set, so the kernels and the context are an A100's.")
     if room.limit_binds:
         notes.append("memory.limit caps reserved bytes. The context and NCCL come on top of it.")
-    if not spec.compile.is_eager:
-        notes.append("Predictions for compiled modes have been checked on the CPU only.")
+    if tracing.obstacle:
+        notes.append(
+            f"The card could not be emulated: {tracing.obstacle}. Hollow tensors stood in, which are less exact."
+        )
+    if spec.script:
+        notes.append(
+            f"The plan covers {trial.replay.trace.steps} step(s). `--steps N` reaches a later evaluation."
+        )
     return notes
 
 
@@ -120,9 +168,9 @@ def _growth(replay: Replay) -> int:
     held, ends = 0, {}
     for span, events in replay.trace.by_span():
         sizes = replay.trace.sizes
-        ends[span.step] = held = held + sum(
-            sizes[event] if event >= 0 else -sizes[~event] for event in events
-        )
+        held += sum(sizes[event] if event >= 0 else -sizes[~event] for event in events)
+        if span.phase not in ("data", "teardown"):
+            ends[span.step] = held
     growth = ends.get(3, 0) - ends.get(2, 0)
     return growth if growth > held // 1000 else 0
 
@@ -133,16 +181,25 @@ def _with_max_batch(plan: Plan, trials: Trials, trial: Trial) -> Plan:
         return dataclasses.replace(plan, notes=[*plan.notes, note])
 
     spec, room = trial.spec, trial.room
-    if not trials.rehearsal.samples.is_regular:
+    if spec.script and not arguments.references(spec) & arguments.BATCH_KEYS:
+        hint = "For the largest batch, give the script its batch as an argument, such as --batch '${batch_per_rank}'."
+        return dataclasses.replace(plan, notes=[*plan.notes, hint])
+    if not trials.source.has_fixed_shapes:
         return unknown("the batches have no fixed shapes")
-    unit, recompute, notes = spec.world_size * spec.accumulate, trial.recompute, plan.notes
+    unit, recompute, notes = arguments.batch_unit(spec), trial.recompute, plan.notes
     if recompute and spec.recompute.budget:
         notes = [*notes, "The largest batch is for this batch's recomputation; a larger one may get more."]
 
     def trace_at(size: int) -> Trace:
-        return trials.rehearsal.trace(dataclasses.replace(spec, batch_size=size * unit), recompute)
+        return trials.judge(dataclasses.replace(spec, batch_size=size * unit), recompute).replay.trace
 
-    most = _MOST_EAGER_TRACES if spec.compile.is_eager else _MOST_COMPILED_TRACES
+    most = (
+        _MOST_SCRIPT_TRACES
+        if spec.script
+        else _MOST_EAGER_TRACES
+        if spec.compile.is_eager
+        else _MOST_COMPILED_TRACES
+    )
     try:
         size, near = search.largest_size(
             spec.batch_size // unit,
@@ -152,7 +209,7 @@ def _with_max_batch(plan: Plan, trials: Trials, trial: Trial) -> Plan:
             most,
         )
     except UntraceableError:
-        return unknown("the workload fails at another batch size")
+        return unknown("the job fails at another batch size")
     if size == search.LARGEST:
         return unknown("memory hardly depends on it")
     at, past = (Room().replay(near(each), None).peak.peak for each in (size, size + 1))

@@ -1,25 +1,18 @@
-"""A prediction of one rank's memory. Every figure in it is predicted, and in bytes."""
+"""A prediction of a job's memory, on its worst rank. Every figure in it is predicted, and in bytes."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
-from orchestrator.errors import InputError
+from orchestrator.tracing.errors import UntraceableError
+from orchestrator.tracing.trace import Engine
+
+__all__ = ["Fix", "Plan", "RankBytes", "UntraceableError", "Verdict"]
 
 Verdict = Literal["fits", "tight", "oom"]
-
-
-class UntraceableError(InputError):
-    """The workload cannot be followed without running it."""
-
-    @classmethod
-    def at(cls, place: str, reason: str) -> UntraceableError:
-        return cls(
-            f"cannot predict past {place}: {reason}. `orchestrator fit` finds the largest batch by real trials."
-        )
 
 
 @dataclass(frozen=True)
@@ -35,6 +28,15 @@ class Fix:
     """False only if the global batch and the arithmetic stay, up to the order of sums."""
     why: str
     verdict: Verdict = "fits"
+    needed_bytes: int | None = None
+    """What is set against the capacity, as in `Plan`."""
+
+
+class RankBytes(TypedDict):
+    rank: int
+    allocated_bytes: int
+    reserved_bytes: int
+    device_bytes: int
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,12 @@ class Plan:
     """The predictor's error: the share of the capacity that must stay free for the verdict `fits`."""
     notes: list[str] = field(default_factory=list)
     origin: str = "predicted"
+    engine: Engine = "hollow"
+    """What the job was traced on."""
+    ranks: list[RankBytes] = field(default_factory=list)
+    """Each rank that behaves unlike the others."""
+    host_bytes: int | None = None
+    """The host memory that a rank's process needs at its peak."""
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from orchestrator.predict.card import Card
 from orchestrator.spec import CompileSpec, Spec
+from orchestrator.tracing.card.properties import Card
 
 _BUCKET_VIEWS = "parallel.gradient_as_bucket_view"
 
@@ -45,10 +45,14 @@ EAGER = Remedy(
 )
 
 
-def settings(spec: Spec) -> Iterator[Remedy]:
-    """Those that cost next to nothing."""
+def allocator(spec: Spec) -> Iterator[Remedy]:
     if spec.device == "cuda" and not spec.memory.expandable_segments:
         yield Remedy({"memory.expandable_segments": True}, "Lets the allocator reuse its fragments.")
+
+
+def settings(spec: Spec) -> Iterator[Remedy]:
+    """Those that cost next to nothing."""
+    yield from allocator(spec)
     if spec.mode != "train":
         return
     if spec.world_size > 1 and spec.parallel.name != "fsdp" and not spec.parallel.gradient_as_bucket_view:
@@ -109,6 +113,12 @@ def accumulation(count: int, batch_effects: set[str]) -> Remedy:
         else "is the same for a loss that is a mean over examples"
     )
     return Remedy({"accumulate": count}, f"Takes the batch in {count} slices, which {effect}.", bool(layers))
+
+
+def smaller_batch(size: int) -> Remedy:
+    return Remedy(
+        {"batch_size": size}, "The largest batch that fits. Accumulate gradients to keep yours.", True
+    )
 
 
 def evaluation(size: int) -> Remedy:

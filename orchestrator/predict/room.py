@@ -6,15 +6,13 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from orchestrator.predict.allocator import Allocator, CachingAllocator, ExpandableAllocator
-from orchestrator.predict.card import outside_allocator
 from orchestrator.predict.plan import Verdict
-from orchestrator.predict.trace import Kind, Span, Trace
 from orchestrator.spec import Spec
-from orchestrator.train.compiling import uses_cuda_graphs
+from orchestrator.tracing.card.properties import Card
+from orchestrator.tracing.trace import Kind, Span, Trace
 
 # The predictor's own error, rounded up from the benchmarks in docs/plan.md.
 _MARGINS = {"cpu": 0.03, "cuda": 0.05}
-_GRAPHED_PHASES = ("forward", "backward")
 
 
 @dataclass(frozen=True)
@@ -56,20 +54,21 @@ class Room:
     """What the card holds outside the allocator."""
     limit_binds: bool = False
     """Whether the capacity is `memory.limit`, which caps the allocator alone."""
-    has_graphs: bool = False
 
     @classmethod
-    def of(cls, spec: Spec, capacity: int | None = None) -> Room:
+    def of(cls, spec: Spec, trace: Trace, capacity: int | None = None) -> Room:
         """`capacity` stands in for the card's memory, or on the CPU for the limit."""
         limit, margin = spec.memory.limit, _MARGINS["cuda" if spec.device == "cuda" else "cpu"]
         if spec.device != "cuda":
             return cls(Allocator, capacity or limit, margin, limit_binds=True)
-        outside, card = outside_allocator(spec), capacity or spec.gpu.memory
+        outside, card = Card.of(spec.gpu).outside_allocator(trace), capacity or spec.gpu.memory
         binds = limit is not None and (card is None or limit <= card - sum(outside.values()))
-        allocator = ExpandableAllocator if spec.memory.expandable_segments else CachingAllocator
-        return cls(
-            allocator, limit if binds else card, margin, outside, binds, uses_cuda_graphs(spec.compile)
+        allocator = (
+            ExpandableAllocator
+            if spec.memory.expandable_segments or trace.is_expandable
+            else CachingAllocator
         )
+        return cls(allocator, limit if binds else card, margin, outside, binds)
 
     @property
     def comfortable(self) -> int | None:
@@ -96,21 +95,25 @@ class Room:
 
     def replay(self, trace: Trace, limit: int | None) -> Replay:
         allocator, sizes, kinds = self.allocator(limit), trace.sizes, trace.kinds
+        allocator.graph_streams, streams, releases = trace.graph_streams, trace.streams, trace.releases
         readings, dropped = [], set()
         reserved = highest = peak_event = 0
         for span, events in trace.by_span():
-            allocator.in_graph = self.has_graphs and span.phase in _GRAPHED_PHASES
-            peak = allocator.allocated
+            # A graph replays in its pool without allocating, so the whole pool counts, as in the meter.
+            peak = allocator.allocated + allocator.idle_in_graphs
             for passed, event in enumerate(events, span.start + 1):
+                if passed - 1 in releases:
+                    allocator.release()
                 if event < 0:
                     allocator.free(~event)
                     continue
                 before = allocator.allocated
                 # cuDNN falls back to an algorithm that needs no workspace.
-                allocator.allocate(event, sizes[event], optional=kinds[event] is Kind.CUDNN)
+                allocator.allocate(event, sizes[event], kinds[event] is Kind.CUDNN, streams[event])
                 if allocator.allocated == before:
                     dropped.add(event)
-                reserved, peak = max(reserved, allocator.reserved), max(peak, allocator.allocated)
+                now = allocator.allocated + allocator.idle_in_graphs
+                reserved, peak = max(reserved, allocator.reserved), max(peak, now)
                 if allocator.allocated >= highest:
                     highest, peak_event = allocator.allocated, passed
             readings.append(Reading(span, peak, allocator.allocated))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from orchestrator.predict.trace import Trace
+from orchestrator.tracing.trace import Trace
 
 LARGEST = 2**24
 """A search stops here: memory then hardly depends on the batch."""

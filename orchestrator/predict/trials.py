@@ -1,10 +1,11 @@
-"""Variations of one workload, each traced once and judged, with recomputation planned to its budget."""
+"""Variations of one job, each traced once and judged, with recomputation planned to its budget."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,13 +14,14 @@ import torch
 from orchestrator import plugins, schema
 from orchestrator.errors import InputError
 from orchestrator.predict.plan import UntraceableError, Verdict
-from orchestrator.predict.rehearsal import Rehearsal, kernels_for
 from orchestrator.predict.room import Replay, Room
-from orchestrator.predict.trace import Kind, Trace
-from orchestrator.predict.tracer import Kernels
 from orchestrator.recompute.plan import RecomputePlan
 from orchestrator.recompute.planner import Planner
 from orchestrator.spec import MemorySpec, RecomputeSpec, Spec
+from orchestrator.tracing.engines import Tracing
+from orchestrator.tracing.hollow.tracer import Kernels
+from orchestrator.tracing.hollow.workload import HollowWorkload, kernels_for
+from orchestrator.tracing.trace import Kind, Trace
 from orchestrator.units import format_bytes
 
 _MOST_TIGHTENINGS = 6
@@ -34,6 +36,8 @@ class Trial:
     room: Room
     verdict: Verdict | None
     replay: Replay
+    """The worst rank's."""
+    ranks: tuple[tuple[Room, Replay], ...] = ()
 
     @property
     def peak(self) -> int:
@@ -41,18 +45,21 @@ class Trial:
 
 
 class Trials:
-    def __init__(self, spec: Spec, capacity: int | None) -> None:
-        self.rehearsal = Rehearsal(spec)
+    def __init__(
+        self, spec: Spec, capacity: int | None, tracing: Tracing, on_trace: Callable[[Spec], None]
+    ) -> None:
+        self.source = tracing.source(spec)
         self.capacity = capacity
-        self._traces: dict[str, Trace] = {}
+        self._on_trace = on_trace
+        self._traces: dict[str, list[Trace]] = {}
         self._planners: dict[str, Planner] = {}
 
     def run(self, spec: Spec) -> Trial:
         if spec.recompute.name == "none" or spec.mode != "train":
-            return self._judge(spec, None)
+            return self.judge(spec, None)
         if spec.recompute.budget:
             return self._within_budget(spec)
-        return self._judge(spec, self._planner(spec).plan(spec.recompute.name))
+        return self.judge(spec, self._planner(spec).plan(spec.recompute.name))
 
     def recomputation(self, spec: Spec) -> RecomputePlan:
         """What a run should apply. It needs no trace of the loop unless there is a budget to meet."""
@@ -76,7 +83,7 @@ class Trials:
 
     def _within_budget(self, spec: Spec) -> Trial:
         """The planner counts only a step's own tensors. Its budget is tightened until the whole rank's is met."""
-        planner, method, plain = self._planner(spec), spec.recompute.name, self._judge(spec, None)
+        planner, method, plain = self._planner(spec), spec.recompute.name, self.judge(spec, None)
         budget = plain.room.comfortable if spec.recompute.budget == "auto" else spec.recompute.budget
         if not isinstance(budget, int):
             raise InputError("recompute.budget=auto needs `gpu` or memory.limit; set one, or give a size")
@@ -90,7 +97,7 @@ class Trials:
             allowed = (plan.peak_bytes or 0) - max(passes - budget, min(excess(plain), budget // 50))
             for attempt in range(_MOST_TIGHTENINGS + 1):
                 plan = planner.plan(method, max(1, allowed) if attempt < _MOST_TIGHTENINGS else 1)
-                trial = self._judge(spec, plan)
+                trial = self.judge(spec, plan)
                 if excess(trial) <= 0 or not plan.budget_met:
                     break
                 allowed = (plan.peak_bytes or 0) - max(excess(trial), (budget // 400) << attempt)
@@ -120,7 +127,7 @@ class Trials:
         key = _key(size, traits, spec.precision, spec.recompute.cost, spec.device, spec.gpu)
         if key not in self._planners:
             cost = plugins.load(spec.recompute.cost) if spec.recompute.cost else None
-            with self.rehearsal.model_and_batch(spec) as (model, (inputs, targets), workload):
+            with HollowWorkload(spec, 1).model_and_batch(spec) as (model, (inputs, targets), workload):
                 self._planners[key] = Planner(
                     model,
                     inputs,
@@ -134,14 +141,19 @@ class Trials:
                 )
         return self._planners[key]
 
-    def _judge(self, spec: Spec, recompute: RecomputePlan | None) -> Trial:
+    def judge(self, spec: Spec, recompute: RecomputePlan | None) -> Trial:
         # The memory section changes how a trace is judged, and never the trace.
         traced = dataclasses.replace(spec, memory=MemorySpec(), recompute=RecomputeSpec())
         key = _key(traced, recompute.segments if recompute else ())
         if key not in self._traces:
-            self._traces[key] = self.rehearsal.trace(spec, recompute)
-        room = Room.of(spec, self.capacity)
-        return Trial(spec, recompute, room, *room.judge(self._traces[key]))
+            self._on_trace(spec)
+            self._traces[key] = self.source.traces(spec, recompute)
+        rooms = [(Room.of(spec, trace, self.capacity), trace) for trace in self._traces[key]]
+        judged = [(room, *room.judge(trace)) for room, trace in rooms]
+        worst = max(
+            judged, key=lambda each: (each[1] == "oom", each[1] == "tight", each[0].needed_bytes(each[2]))
+        )
+        return Trial(spec, recompute, *worst, tuple((room, replay) for room, _, replay in judged))
 
 
 def _scratch(kernels: Kernels, op: Any, args: tuple[Any, ...], results: Any) -> int:

@@ -3,55 +3,90 @@
 from __future__ import annotations
 
 import faulthandler
+import functools
 import gc
 import json
 import os
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from orchestrator import schema
+from orchestrator import processes, schema
 from orchestrator.errors import InputError
-from orchestrator.predict.client import ANSWER, REQUEST
-from orchestrator.predict.plan import UntraceableError
+from orchestrator.predict.client import REPLIES, REQUEST, Request
 from orchestrator.record import snapshot
 from orchestrator.spec import Spec
+from orchestrator.tracing import engines, sandbox
+from orchestrator.tracing.errors import UntraceableError
+
+if TYPE_CHECKING:
+    from orchestrator.predict.forecast import Forecaster
 
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 
-def answer(request: dict[str, Any]) -> list[Any]:
-    if request["code"]:
-        snapshot.activate(Path(request["code"]))
+def main(folder: Path) -> None:
+    def reply(kind: str, value: Any) -> None:
+        with (folder / REPLIES).open("a") as replies:
+            replies.write(json.dumps([kind, value]) + "\n")
+
+    faulthandler.enable()
+    data = json.loads((folder / REQUEST).read_text())
+    specs = [schema.load(Spec, each) for each in data.pop("specs")]
+    request, forecaster = Request(**data), None
+    for spec in specs:
+        try:
+            if forecaster is None:
+                reply("progress", "Starting torch; the first plan also builds the emulated card")
+                forecaster = _start(spec, request, folder)
+                forecaster.on_progress = lambda text: reply("progress", text)
+                forecaster.on_verdict = lambda plan: reply("verdict", plan.to_json())
+            reply("result", _answer(forecaster, spec, request))
+        except UntraceableError as error:
+            reply("untraceable", error.reason)
+        except InputError as error:
+            reply("error", str(error))
+
+
+def _start(spec: Spec, request: Request, folder: Path) -> Forecaster:
+    if spec.script:
+        processes.adopt_orphans()
+        sys.dont_write_bytecode = True
+        if not sandbox.leave_network():
+            raise UntraceableError(
+                "this kernel can keep a script off the network neither by a namespace nor by seccomp"
+            )
+    if request.code:
+        snapshot.activate(Path(request.code))
     # Imports make a million objects that never die, and frequent collections would only walk over them.
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-    import torch
-
+    tracing = engines.start(spec, request.steps or engines.STEPS, request.on_card, folder)
     from orchestrator.predict.forecast import Forecaster
 
-    forecaster, threads, results = Forecaster(request["capacity_bytes"]), torch.get_num_threads(), list[Any]()
-    for spec in (schema.load(Spec, data) for data in request["specs"]):
-        os.environ["WORLD_SIZE"] = str(spec.world_size)
-        # As in the run, since the CPU's choice of kernels depends on it.
-        shares_node = (spec.launcher.ranks_per_node or 1) > 1 and "OMP_NUM_THREADS" not in os.environ
-        torch.set_num_threads(1 if shares_node or spec.device == "cuda" else threads)
-        if request["task"] == "recompute":
-            results.append(forecaster.trials(spec).recomputation(spec).to_json())
-        elif request["task"] == "after_oom":
-            results.append(forecaster.plan_after_oom(spec, request["shortfall_bytes"]).to_json())
-        else:
-            results.append(forecaster.plan(spec, request["fixes"], request["max_batch"]).to_json())
-    return results
+    gc.freeze()
+    return Forecaster(request.capacity_bytes, tracing)
 
 
-def main(folder: Path) -> None:
-    faulthandler.enable()
-    reply: dict[str, Any]
-    try:
-        reply = {"results": answer(json.loads((folder / REQUEST).read_text()))}
-    except InputError as error:
-        reply = {"error": str(error), "untraceable": isinstance(error, UntraceableError)}
-    (folder / ANSWER).write_text(json.dumps(reply))
+def _answer(forecaster: Forecaster, spec: Spec, request: Request) -> Any:
+    import torch
+
+    os.environ["WORLD_SIZE"] = str(spec.world_size)
+    # As in the run, since the CPU's choice of kernels depends on it.
+    threads = _default_threads()
+    shares_node = (spec.launcher.ranks_per_node or 1) > 1 and "OMP_NUM_THREADS" not in os.environ
+    torch.set_num_threads(1 if shares_node or spec.device == "cuda" else threads)
+    if request.task == "recompute":
+        return forecaster.trials(spec).recomputation(spec).to_json()
+    if request.task == "after_oom":
+        return forecaster.plan_after_oom(spec, request.shortfall_bytes).to_json()
+    return forecaster.plan(spec, request.fixes, request.max_batch).to_json()
+
+
+@functools.cache
+def _default_threads() -> int:
+    import torch
+
+    return torch.get_num_threads()
 
 
 if __name__ == "__main__":

@@ -76,7 +76,7 @@ def failure_lines(result: Result) -> list[str]:
 def fix_line(fix: Mapping[str, Any]) -> str:
     extra = fix.get("extra_flops_ratio")
     facts = [
-        f"predicted {format_bytes(fix.get('device_bytes'))}",
+        f"predicted {format_bytes(fix.get('needed_bytes') or fix.get('device_bytes'))}",
         f"{extra:.0%} more FLOPs" if extra else None,
         "changes the numbers" if fix.get("changes_numbers") else None,
     ]

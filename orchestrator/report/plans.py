@@ -8,26 +8,36 @@ from rich.console import Console
 from rich.text import Text
 
 from orchestrator.predict.plan import Plan
+from orchestrator.report.advice import script_advice
 from orchestrator.report.labels import labels, printable, title
 from orchestrator.report.tables import Column, print_table
 from orchestrator.units import format_bytes
 
 _STYLES = {"fits": "bold green", "tight": "bold yellow", "oom": "bold red"}
+_ENGINES = {"emulated": "an emulated card", "card": "this machine's card", "hollow": "hollow tensors"}
 _FIX_HEADINGS = {False: "Fixes that keep the batch and the numbers", True: "Fixes that change the numbers"}
 
 
-def show_plans(console: Console, plans: Sequence[Plan], is_sweep: bool = False) -> None:
+def show_plans(
+    console: Console, plans: Sequence[Plan], is_sweep: bool = False, with_verdict: bool = True
+) -> None:
     if is_sweep:
         _show_table(console, plans)
     else:
+        if with_verdict:
+            show_verdict(console, plans[0])
         _show_in_full(console, plans[0])
     if notes := dict.fromkeys(note for plan in plans for note in plan.notes):
         console.print()
         _print(console, (Text(f"note: {printable(note)}") for note in notes))
 
 
-def _show_in_full(console: Console, plan: Plan) -> None:
+def show_verdict(console: Console, plan: Plan) -> None:
     _print(console, _summary(plan))
+
+
+def _show_in_full(console: Console, plan: Plan) -> None:
+    _print(console, _largest_batch(plan))
     tensors = {name: size for name, size in plan.kinds.items() if size * 1000 >= plan.device_bytes}
     parts = tensors | {f"allowance: {name}": size for name, size in plan.allowances.items()}
     shares = [f"{size / max(plan.device_bytes, 1):.0%}" for size in parts.values()]
@@ -39,6 +49,10 @@ def _show_in_full(console: Console, plan: Plan) -> None:
     }
     if plan.config["device"] == "cuda":
         metrics |= {"reserved peak": plan.reserved_bytes, "whole device": plan.device_bytes}
+    if plan.host_bytes:
+        metrics["host memory"] = plan.host_bytes
+    if len(plan.ranks) > 1:
+        metrics |= {f"whole device, rank {each['rank']}": each["device_bytes"] for each in plan.ranks}
     phases = plan.phases.values()
     for heading, names, *columns in (
         (
@@ -64,10 +78,14 @@ def _show_in_full(console: Console, plan: Plan) -> None:
 def _summary(plan: Plan) -> Iterator[Text]:
     config = plan.config
     ranks = config["launcher"]["nodes"] * (config["launcher"]["ranks_per_node"] or 1)
-    where = f"batch {config['batch_size']} on {ranks} {config['device']} rank{'s' * (ranks > 1)}"
+    where = f"{ranks} {config['device']} rank{'s' * (ranks > 1)}"
     mode = printable(f"{config['compile']['name']}, {config['precision']['name']}")
-    yield Text(f"{title(config)}, {where}, {mode}", "bold")
-    needed = f"{format_bytes(plan.needed_bytes)} on each rank"
+    job = f" on {where}" if config.get("script") else f", batch {config['batch_size']} on {where}, {mode}"
+    yield Text(f"{title(config)}{job}: traced on {_ENGINES[plan.engine]}", "bold")
+    worst = max(plan.ranks, key=lambda each: each["device_bytes"])["rank"] if len(plan.ranks) > 1 else None
+    needed = (
+        f"{format_bytes(plan.needed_bytes)} on {'each rank' if worst is None else f'rank {worst}, the worst'}"
+    )
     if plan.verdict is None:
         yield Text(f"Predicted {needed}. For a verdict, set gpu or memory.limit.")
     else:
@@ -78,6 +96,9 @@ def _summary(plan: Plan) -> Iterator[Text]:
         )
     if plan.verdict == "tight":
         yield Text(f"It has less to spare than the prediction's error of {plan.margin_ratio:.0%}.")
+
+
+def _largest_batch(plan: Plan) -> Iterator[Text]:
     if plan.max_batch_size:
         slope = f" Near it, each example on a rank adds {format_bytes(plan.example_bytes)}." * bool(
             plan.example_bytes
@@ -118,10 +139,10 @@ def _advice(plan: Plan) -> Iterator[Text]:
             yield Text(heading, "bold")
         for fix in fixes:
             yield Text(f"  {' '.join(fix.overrides)}", "cyan")
-            yield Text(
-                f"      {format_bytes(fix.device_bytes)} ({fix.verdict}), {fix.extra_flops_ratio:+.1%} FLOPs. {fix.why}"
-            )
-    if plan.verdict == "oom" and not plan.fixes:
+            size = format_bytes(fix.needed_bytes or fix.device_bytes)
+            yield Text(f"      {size} ({fix.verdict}), {fix.extra_flops_ratio:+.1%} FLOPs. {fix.why}")
+    yield from map(Text, script_advice(plan))
+    if plan.verdict == "oom" and not plan.fixes and not plan.config.get("script"):
         yield Text("No fix keeps this batch. Use more ranks, more memory or a smaller batch_size.")
 
 

@@ -25,6 +25,13 @@ def references(spec: Spec) -> set[str]:
     return {name for argument in spec.script for name in _REFERENCE.findall(argument)}
 
 
+def batch_unit(spec: Spec) -> int:
+    """The step between the batch sizes that there can be."""
+    if spec.script and "batch_per_rank" not in references(spec):
+        return 1
+    return spec.world_size * spec.accumulate
+
+
 def command_line(spec: Spec) -> list[str]:
     """Any other `${...}` is the script's own text, as for a script that uses Hydra."""
     values = values_of(spec)

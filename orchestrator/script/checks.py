@@ -7,9 +7,11 @@ import os
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
+from orchestrator import plugins
 from orchestrator.errors import Fault
 from orchestrator.script import arguments
 from orchestrator.spec import Spec
+from orchestrator.tracing.card.properties import local_card
 
 _ITS_OWN = {
     "workload": "a script builds its own model",
@@ -26,7 +28,6 @@ _ITS_OWN = {
     "steps": "a script runs until it exits",
     "seed": "a script sets its own seed",
 }
-_NEEDS_A_PREDICTION = {"on_oom": "recover", "check_plan": True}
 _STILL_APPLY = ("compile.cold",)
 _PLUG_IN = ("workload.target", "workload.settings")
 # What conf/config.yaml chooses over the schema's defaults.
@@ -36,13 +37,14 @@ _DEFAULT_GROUPS = {"workload.name": "resnet18", "optimizer.weight_decay": 0.01}
 def script_faults(spec: Spec, purpose: str, given: Collection[str]) -> Iterator[Fault]:
     """`given` are the keys on the command line."""
     yield from _missing(spec)
-    if purpose == "plan":
+    if purpose == "plan" and not spec.gpu.name and not (spec.device == "cuda" and _has_local_card(spec)):
         yield Fault(
             "script",
             spec.script[0],
-            "only a workload can be predicted; measure a script with `orchestrator fit` or `orchestrator run`",
+            "a script is planned for a card; name one, as in gpu=h100_80gb, or use `orchestrator fit`",
         )
-        return
+    elif purpose == "plan" and spec.device == "cpu":
+        yield Fault("device", "cpu", "a script is planned for a card; on the CPU, use `orchestrator fit`")
     used = arguments.references(spec)
     if purpose == "fit" and not used & arguments.BATCH_KEYS:
         yield Fault(
@@ -59,6 +61,10 @@ def script_faults(spec: Spec, purpose: str, given: Collection[str]) -> Iterator[
             f"${{batch_per_rank}} needs it to divide evenly over {spec.world_size} ranks; use {nearest}",
         )
     yield from _unused(spec, given, used)
+
+
+def _has_local_card(spec: Spec) -> bool:
+    return not plugins.load(spec.launcher.target).is_cluster and local_card() is not None
 
 
 def _missing(spec: Spec) -> Iterator[Fault]:
@@ -86,9 +92,10 @@ def _missing(spec: Spec) -> Iterator[Fault]:
 
 def _unused(spec: Spec, given: Collection[str], used: set[str]) -> Iterator[Fault]:
     values, defaults = arguments.values_of(spec), arguments.values_of(Spec().changed(_DEFAULT_GROUPS))
-    for key, value in _NEEDS_A_PREDICTION.items():
-        if values[key] == value:
-            yield Fault(key, value, "it needs a prediction, which a script has not; use `orchestrator fit`")
+    if spec.on_oom == "recover":
+        yield Fault(
+            "on_oom", "recover", "a script's loop cannot be changed from outside; use `orchestrator fit`"
+        )
     if "batch_per_rank" in used:
         used = used | {"batch_size"}
     # A group that was chosen answers for all that it changes.

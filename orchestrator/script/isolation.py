@@ -13,7 +13,7 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -73,14 +73,12 @@ def list_outputs(attempt: Attempt, rank: int, is_training: Callable[[], bool]) -
 
 def isolate(attempt: Attempt, note: Callable[[str], None]) -> None:
     """From now until the process ends, its exit handlers included."""
-    run, patches = attempt.run, Patches()
+    run = attempt.run
     hidden, overwritten = _outputs_of_arms(run)
     shared = [str(run.dir), *_shared_folders(attempt)]
     for folder in shared:  # the kernel grants only what exists
         with contextlib.suppress(OSError):
             os.makedirs(folder, exist_ok=True)
-    shared.append(_own_temporary_folder())
-    overlay = Overlay(str(run.dir / "files"), shared, hidden)
 
     def on_read(path: str) -> None:
         if path in overwritten:
@@ -88,13 +86,21 @@ def isolate(attempt: Attempt, note: Callable[[str], None]) -> None:
                 f"The twin read {path}, which the real run had rewritten, so it may have started further on."
             )
 
-    overlay.on_read = on_read
-    if not landlock.allow_writes_only_in(shared):
+    confine(str(run.dir / "files"), [*shared, _own_temporary_folder()], note, hidden).on_read = on_read
+
+
+def confine(
+    root: str, shared: Sequence[str], note: Callable[[str], None], hidden: Iterable[str] = ()
+) -> Overlay:
+    """For good: writes outside `shared` go under `root`, and wandb is off."""
+    overlay, patches = Overlay(root, [*shared, *_SYSTEM], hidden), Patches()
+    if not landlock.allow_writes_only_in([*shared, *_SYSTEM]):
         note(_UNGUARDED)
     overlay.install(patches)
     _route_native_files(patches, overlay.to_write, overlay.to_open)
     os.environ["WANDB_MODE"] = "disabled"
     patches.after_import("wandb", lambda wandb: patches.wrap(wandb, "init", _disabled))
+    return overlay
 
 
 def _outputs_of_arms(twin: Run) -> tuple[set[str], set[str]]:
@@ -166,6 +172,7 @@ def _route_native_files(patches: Patches, to_write: Function, to_read: Function)
     route(torch.jit, "save", 1, "f", to_write)
     route(torch.jit.RecursiveScriptModule, "save", 1, "f", to_write)
     route(torch.jit, "load", 0, "f", to_read)
+    patches.after_import("pyarrow", lambda module: route(module, "memory_map", 0, "path", to_read))
     patches.after_import("safetensors", route_safetensors)
     patches.after_import(
         "safetensors.torch", lambda module: route(module, "safe_open", 0, "filename", to_read)

@@ -7,6 +7,7 @@ is only hidden. Every other file reads as it is.
 from __future__ import annotations
 
 import builtins
+import bz2
 import contextlib
 import errno
 import io
@@ -15,6 +16,7 @@ import shutil
 import stat
 import tarfile
 import threading
+import tokenize
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -24,7 +26,7 @@ WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 
 _DEVICES = ("/dev", "/proc")  # their links lead to pipes and deleted files
 _MOST_LINKS = 40
-_READERS = ("stat", "lstat", "access", "readlink", "chdir", "listxattr", "getxattr")
+_READERS = ("stat", "lstat", "statvfs", "pathconf", "access", "readlink", "chdir", "listxattr", "getxattr")
 _CHANGERS = ("chmod", "chown", "utime", "truncate", "setxattr")
 
 
@@ -46,7 +48,9 @@ class Overlay:
         handlers: list[tuple[object, str, Function]] = [
             (builtins, "open", self._open),
             (io, "open", self._open),
-            (tarfile, "bltn_open", self._open),  # it keeps the one that it found at import
+            # These keep the one that they found at import.
+            *((tarfile, "bltn_open", self._open), (bz2, "_builtin_open", self._open)),
+            (tokenize, "_builtin_open", self._open),
             (os, "open", self._os_open),
             (os, "mkdir", self._mkdir),
             (os, "listdir", self._listdir),

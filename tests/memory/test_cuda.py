@@ -18,7 +18,7 @@ COUNTERS = ("allocated_bytes", "reserved_bytes", "active_bytes", "requested_byte
 
 class Card:
     def __init__(self):
-        self.current = self.peak = self.resets = 0
+        self.current = self.peak = self.resets = self.reserved = 0
         self.segments = []
         self.observer = self.fraction = None
 
@@ -28,6 +28,7 @@ class Card:
 
     def stats(self, index):
         counters = {name: {"all": {"current": self.current, "peak": self.peak}} for name in COUNTERS}
+        counters["reserved_bytes"]["all"]["peak"] = max(self.peak, self.reserved)
         return counters | {"num_alloc_retries": 0, "segment": {"all": {"current": len(self.segments)}}}
 
     def reset(self, index):
@@ -105,7 +106,10 @@ def test_the_pool_that_cuda_graphs_replay_in_counts_in_later_peaks(card):
         {"segment_pool_id": (0, 1), "total_size": 250, "allocated_size": 10},
     ]
     assert ours.read().peak == 300
+    card.reserved = 350
     assert ours.read()[:2] == (50, 290)
+    card.use(100)
+    assert ours.read().peak == 350  # never above what is reserved
 
 
 def test_another_allocator_backend_is_asked_for_nothing_that_it_lacks(card, monkeypatch, tmp_path):

@@ -7,7 +7,7 @@ import pytest
 from orchestrator.errors import InputError
 from orchestrator.predict import search
 from orchestrator.predict.forecast import Forecaster
-from orchestrator.predict.trace import Trace
+from orchestrator.tracing.trace import Trace
 from orchestrator.units import MIB
 from tests.predict.specs import spec_for
 

@@ -70,12 +70,21 @@ def test_an_optional_request_never_passes_the_limit(cls):
 
 def test_a_graphs_pool_is_neither_shared_nor_released():
     allocator = CachingAllocator(50 * MIB)
-    allocator.in_graph = True
-    allocator.allocate(0, 40 * MIB)
+    allocator.graph_streams = {1}
+    allocator.allocate(0, 40 * MIB, stream=1)
     allocator.free(0)
-    allocator.in_graph = False
+    allocator.allocate(1, 40 * MIB)
+    assert (allocator.reserved, allocator.idle_in_graphs) == (80 * MIB, 40 * MIB)
+
+
+def test_streams_share_no_block_until_the_cache_is_released():
+    allocator = CachingAllocator()
+    allocator.allocate(0, 40 * MIB, stream=1)
+    allocator.free(0)
     allocator.allocate(1, 40 * MIB)
     assert allocator.reserved == 80 * MIB
+    allocator.release()
+    assert allocator.reserved == 40 * MIB
 
 
 @pytest.mark.parametrize("cls", [CachingAllocator, ExpandableAllocator])

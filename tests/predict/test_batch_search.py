@@ -64,6 +64,22 @@ def test_fragments_lower_the_capacity_that_is_aimed_at():
     )
 
 
+@pytest.mark.parametrize("answer", range(129, 137))
+def test_a_near_miss_on_a_card_takes_at_most_five_trials(answer):
+    def peak_of(size):
+        return 10**8 + 6 * 10**6 * size
+
+    search = BatchSearch(99, 2**24, 133, 6 * 10**6, has_fragments=True)
+    assert len(tried(search, peak_of, capacity=peak_of(answer))) <= 5 + (answer > 134)
+
+
+@seeded
+@given(st.integers(1, 400), st.integers(4, 300), st.integers(10**5, 10**7))
+def test_any_miss_on_a_card_is_still_searched_exactly(answer, predicted, slope):
+    search = BatchSearch(predicted * 3 // 4, 2**24, predicted, slope, has_fragments=True)
+    assert len(tried(search, lambda size: 2 * 10**6 * size, capacity=2 * 10**6 * answer)) <= 18
+
+
 def test_an_unknown_capacity_is_found_by_growing_and_halving():
     assert len(tried(BatchSearch(8, 2**24), lambda size: 10**6 * size, told=None)) <= 16
 

@@ -1,5 +1,6 @@
-"""What a plan assumes of CUDA. None of this runs on a GPU: it is checked against torch's source and others' figures."""
+"""What hollow tensors assume of CUDA, checked against torch's source and others' figures."""
 
+import inspect
 import re
 import statistics
 from pathlib import Path
@@ -9,13 +10,15 @@ import torch
 from torch.nn import functional as F
 
 from benchmarks import predict_gpu
-from orchestrator.predict import cuda_dispatch, internals
-from orchestrator.predict.card import Card
-from orchestrator.predict.cuda_kernels import CudaKernels
 from orchestrator.predict.forecast import Forecaster
-from orchestrator.predict.shapes import Shapes
-from orchestrator.predict.trace import Kind
-from orchestrator.predict.tracer import Tracer
+from orchestrator.tracing.card.properties import Card
+from orchestrator.tracing.hollow import cuda_dispatch, internals
+from orchestrator.tracing.hollow.cuda_kernels import CudaKernels
+from orchestrator.tracing.hollow.shapes import Shapes
+from orchestrator.tracing.hollow.tracer import HollowTracer
+from orchestrator.tracing.kernels import describe
+from orchestrator.tracing.operators import Operand
+from orchestrator.tracing.trace import Kind
 from orchestrator.units import GIB, MIB
 from tests.predict.specs import CONF, spec_for
 
@@ -24,7 +27,7 @@ V100, A100 = Card(7.0, 80), Card(8.0, 108)
 
 def kept_by(function, *shapes, card=A100, dtype=torch.float32):
     """Bytes that are alive after `function`, besides its inputs and its result."""
-    tracer = Tracer(CudaKernels(card, tf32=False), Shapes())
+    tracer = HollowTracer(CudaKernels(card, tf32=False), Shapes())
     with cuda_dispatch.like_cuda(card), tracer:
         inputs = [torch.randn(shape, dtype=dtype, requires_grad=True) for shape in shapes]
         tracer.restart()
@@ -59,6 +62,19 @@ def test_attention_keeps_its_scores_only_where_no_fused_kernel_applies(card, dty
     )
     scores = 2 * 4 * 1024 * 1024 * dtype.itemsize
     assert kept < scores / 100 if fused else kept >= scores
+
+
+def test_autocast_keeps_the_signature_that_dynamo_reads():
+    with cuda_dispatch.like_cuda(A100):
+        assert "dtype" in inspect.signature(torch.autocast).parameters
+
+
+def test_grouped_query_attention_has_the_flops_of_its_query_heads():
+    query, shared = Operand((2, 8, 16, 4), (0,) * 4, 2), Operand((2, 2, 16, 4), (0,) * 4, 2)
+    assert (
+        describe("_scaled_dot_product_flash_attention", [query, shared, shared], []).flops
+        == 4 * 2 * 8 * 16 * 16 * 4
+    )
 
 
 def test_autocast_follows_cudas_lists_and_is_put_back():
@@ -102,7 +118,8 @@ def test_a_verdict_lists_what_lies_outside_the_allocator(card):
     plan = Forecaster().plan(spec, max_batch=False)
     outside = plan.allowances["CUDA context"] + plan.allowances["NCCL"]
     assert (spec.gpu.name, plan.verdict, plan.capacity_bytes) == (card, "fits", spec.gpu.memory)
-    assert 0.6 * GIB < outside == plan.device_bytes - plan.reserved_bytes < 1.3 * GIB
+    # An H200 with a communicator of one rank was measured at 1.29 GiB.
+    assert 0.6 * GIB < outside == plan.device_bytes - plan.reserved_bytes < 1.6 * GIB
     assert sum(plan.kinds.values()) + sum(plan.allowances.values()) == plan.device_bytes
 
 
@@ -155,11 +172,15 @@ def test_resnet50_at_batch_256_takes_22_gb():
 
 def test_published_peaks():
     forecaster, rows = Forecaster(), predict_gpu.read_rows()
+
+    def error_of(row):
+        return predict_gpu.error_of(row, forecaster.plan(predict_gpu.spec_of(row), False, False))
+
     allocated = [row for row in rows if row["metric"].startswith("allocated")]
     for row in allocated[:2] + allocated[-1:]:
-        assert abs(predict_gpu.error_of(row, forecaster)) < 0.03, row
+        assert abs(error_of(row)) < 0.03, row
     others = [row for row in rows if row not in allocated][::10]
-    assert statistics.median(abs(predict_gpu.error_of(row, forecaster)) for row in others) < 0.1
+    assert statistics.median(abs(error_of(row)) for row in others) < 0.1
 
 
 def test_compiled_modes_allow_for_autotuning_and_graph_pools():

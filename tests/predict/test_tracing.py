@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from orchestrator.predict import internals
 from orchestrator.predict.forecast import Forecaster
-from orchestrator.predict.plan import UntraceableError
+from orchestrator.tracing.errors import UntraceableError
+from orchestrator.tracing.hollow import internals
 from orchestrator.units import TIB
 from tests.predict.specs import spec_for
 

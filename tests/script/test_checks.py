@@ -31,7 +31,7 @@ def faults_of(line, purpose="run", **config):
         *("workload=gpt", "workload.image_size=32", "data.workers=2", "optimizer=sgd", "optimizer.lr=0.1"),
         *("compile=inductor", "compile=eager", "precision=bf16", "parallel=fsdp", "recompute=blocks"),
         *("batch_size=8", "accumulate=2", "steps=20", "seed=1", "eval.every=2", "checkpoint.every=2"),
-        *("on_oom=recover", "check_plan=True"),
+        "on_oom=recover",
     ],
 )
 def test_an_option_that_cannot_apply_is_refused_by_name(override):

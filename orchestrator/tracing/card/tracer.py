@@ -1,0 +1,147 @@
+"""The tracer for a card, real or emulated: the Python side of `recorder/`."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import gc
+import json
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from orchestrator.native import build_library
+from orchestrator.script.patches import Patches
+from orchestrator.tracing import kernels
+from orchestrator.tracing.card import compiled, emulation, guesses, weights
+from orchestrator.tracing.errors import UntraceableError, explained
+from orchestrator.tracing.operators import Operand, Operator
+from orchestrator.tracing.trace import Engine, Kind
+from orchestrator.tracing.tracer import Position, Tracer
+from orchestrator.units import MIB, format_bytes
+
+_SOURCE = Path(__file__).with_name("recorder") / "recorder.cpp"
+_PRODUCT = re.compile(r"mm|mv|dot|addr|linear")
+
+
+@functools.cache
+def recorder() -> ctypes.CDLL:
+    """Built and loaded. CUDA is not initialised, so the process may still fork."""
+    flags = ("-O1", "-w", "-DNDEBUG", *emulation.include_flags(), "-lc10", "-lc10_cuda", "-ltorch_cpu")
+    library = ctypes.CDLL(str(build_library(_SOURCE, flags)))
+    for name in ("events", "allocations", "operators", "allocation_at"):
+        getattr(library, f"recorder_{name}").restype = ctypes.c_int64
+    library.recorder_finish.restype = ctypes.c_char_p
+    return library
+
+
+class CardTracer(Tracer):
+    def __init__(self, engine: Engine, rank: int) -> None:
+        super().__init__()
+        self.trace.engine, self.trace.rank = engine, rank
+        self._recorder = _installed()
+        guesses.made.clear()
+        self._recorder.recorder_start()
+
+    def position(self) -> Position:
+        recorder = self._recorder
+        return Position(
+            recorder.recorder_events(), recorder.recorder_allocations(), recorder.recorder_operators()
+        )
+
+    def allocation_of(self, tensor: torch.Tensor) -> int | None:
+        if not tensor.is_cuda or tensor.layout is not torch.strided or not torch._C._has_storage(tensor):
+            return None
+        try:
+            address = ctypes.c_void_p(tensor.untyped_storage().data_ptr())
+        except RuntimeError:  # a wrapper, or a CUDA graph's output that has since been overwritten
+            return None
+        return None if (allocation := self._recorder.recorder_allocation_at(address)) < 0 else allocation
+
+    def add_launch(self, tensors: list[torch.Tensor]) -> None:
+        operands = [
+            {"shape": each.shape, "stride": each.stride(), "itemsize": each.itemsize} for each in tensors
+        ]
+        self._recorder.recorder_add_operator(json.dumps(["triton", operands, []]).encode())
+
+    def _stop(self) -> None:
+        trace, recorded = self.trace, json.loads(self._recorder.recorder_finish(), object_hook=_operand)
+        trace.sizes, trace.streams, trace.events = recorded["sizes"], recorded["streams"], recorded["events"]
+        trace.releases, trace.graph_streams = set(recorded["releases"]), set(recorded["graph_streams"])
+        trace.is_expandable, trace.host_bytes = (
+            bool(recorded["is_expandable"]),
+            recorded["host_bytes"] + emulation.counter("pinned_bytes"),
+        )
+        known = [kernels.describe(*signature) for signature in recorded["signatures"]]
+        for signature, start, stop, reads, writes, *used in recorded["operators"]:
+            parts = used[:reads], used[reads : reads + writes], used[reads + writes :]
+            trace.operators.append(Operator(known[signature], start, stop, *map(tuple, parts)))
+        trace.kinds = [Kind.OTHER] * len(trace.sizes)
+        for operator in trace.operators:
+            if operator.stop - operator.start > 1:
+                self._label_scratch(operator)
+        trace.notes += guesses.notes()
+        if (foreign := emulation.counter("taken_bytes") - torch.cuda.memory_reserved()) > MIB:
+            trace.note(
+                f"An extension holds {format_bytes(foreign)} outside torch's allocator, which is not counted."
+            )
+        if lacked := emulation.lacked():
+            trace.note(f"The emulated card lacks {', '.join(lacked)}, and the job went on without.")
+
+    def _label_scratch(self, operator: Operator) -> None:
+        events, name = self.trace.events[operator.start : operator.stop], operator.kernel.name
+        for event, following in zip(events, [*events[1:], None], strict=True):
+            if event < 0 or event in operator.results or event in operator.writes or event in self._labels:
+                continue
+            if "convolution" in name and following == ~event:
+                self.trace.kinds[event] = Kind.CUDNN
+            elif ~event in events:
+                self.trace.kinds[event] = Kind.SCRATCH
+            elif _PRODUCT.search(name):
+                self.trace.kinds[event] = Kind.CUBLAS
+
+
+@contextlib.contextmanager
+def tracing(engine: Engine, rank: int = 0) -> Iterator[tuple[CardTracer, Patches]]:
+    """A trace from an empty allocator, and the patches that last as long as it does."""
+    _installed()
+    if "torch._dynamo" in sys.modules:
+        torch.compiler.reset()
+    gc.collect()
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()  # Inductor's autotuner reads them
+    tracer = CardTracer(engine, rank)
+    with _naming_lacks(), explained(), Patches() as patches:
+        weights.leave_unread(patches, recorder())
+        tracer.label_calls(patches, torch.UntypedStorage, "resize_", Kind.PARAMETERS)  # as FSDP gathers them
+        compiled.follow(patches, tracer, tracer.add_launch)
+        yield tracer, patches
+
+
+@contextlib.contextmanager
+def _naming_lacks() -> Iterator[None]:
+    try:
+        yield
+    except UntraceableError as error:
+        if lacked := emulation.lacked():
+            raise UntraceableError(f"{error.reason}. The emulated card lacks {', '.join(lacked)}") from error
+        raise
+
+
+@functools.cache
+def _installed() -> ctypes.CDLL:
+    torch.cuda.init()
+    recorder().recorder_install(guesses.report)
+    return recorder()
+
+
+def _operand(fields: dict[str, Any]) -> Any:
+    if "shape" not in fields:
+        return fields
+    return Operand(tuple(fields["shape"]), tuple(fields["stride"]), fields["itemsize"], "on_host" in fields)

@@ -1,0 +1,46 @@
+"""A workload on a card, real or emulated. It is built and run as a rank would."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+import torch.distributed as dist
+from torch._functorch import config
+
+from orchestrator.recompute.plan import RecomputePlan
+from orchestrator.spec import Spec
+from orchestrator.tracing import peers
+from orchestrator.tracing.card import compiled
+from orchestrator.tracing.card.tracer import CardTracer, tracing
+from orchestrator.tracing.errors import UntraceableError
+from orchestrator.tracing.trace import Engine
+from orchestrator.tracing.workload import WorkloadSource
+from orchestrator.train.build import Training, build
+
+
+class CardWorkload(WorkloadSource):
+    def __init__(self, spec: Spec, steps: int, engine: Engine) -> None:
+        super().__init__(spec, steps)
+        self._engine = engine
+
+    @contextlib.contextmanager
+    def _tracing(self, spec: Spec) -> Iterator[CardTracer]:
+        if spec.compile.wrapper:
+            raise UntraceableError.at(
+                f"compile={spec.compile.name}", "it allocates outside torch's allocator"
+            )
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = spec.precision.tf32
+        with tracing(self._engine) as (tracer, patches):
+            patches.enter_context(config.patch(activation_memory_budget=config.activation_memory_budget))
+            if spec.compile.backend:
+                patches.enter_context(compiled.untuned())
+            if spec.world_size > 1 or spec.parallel.name != "ddp" or spec.optimizer.name == "algoperf":
+                peers.stand_in(patches, tracer, peers.Mailbox())
+                dist.init_process_group("nccl", rank=0, world_size=spec.world_size)
+                patches.callback(dist.destroy_process_group)
+            yield tracer
+
+    def _build(self, spec: Spec, whole: int, tracer: CardTracer, recompute: RecomputePlan | None) -> Training:
+        return build(spec, self._fed(whole), torch.device("cuda", 0), 0, recompute)

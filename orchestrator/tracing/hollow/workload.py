@@ -1,0 +1,126 @@
+"""A workload on hollow tensors: for the CPU, and for a card that cannot be emulated."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+from orchestrator.recompute.plan import RecomputePlan
+from orchestrator.spec import Spec
+from orchestrator.tracing.card.properties import Card
+from orchestrator.tracing.errors import explained
+from orchestrator.tracing.hollow import collectives, compiled, internals, reads, storages
+from orchestrator.tracing.hollow.cpu_kernels import CpuKernels
+from orchestrator.tracing.hollow.cuda_dispatch import like_cuda
+from orchestrator.tracing.hollow.cuda_kernels import CudaKernels
+from orchestrator.tracing.hollow.shapes import Shapes
+from orchestrator.tracing.hollow.storages import Contents
+from orchestrator.tracing.hollow.tracer import HollowTracer, Kernels
+from orchestrator.tracing.operators import Collective
+from orchestrator.tracing.trace import Kind, Trace
+from orchestrator.tracing.workload import WorkloadSource
+from orchestrator.train.batches import Batch, map_tensors
+from orchestrator.train.build import Training, build, build_model
+from orchestrator.train.compiling import uses_cuda_graphs
+from orchestrator.train.workload import Workload
+
+_CPU = torch.device("cpu")
+_GRAPH_STREAM = 1
+
+
+class HollowWorkload(WorkloadSource):
+    def __init__(self, spec: Spec, steps: int) -> None:
+        super().__init__(spec, steps)
+        self._shapes = Shapes()
+
+    def traces(self, spec: Spec, recompute: RecomputePlan | None = None) -> list[Trace]:
+        traces = super().traces(spec, recompute)
+        for trace in traces if spec.device == "cuda" else ():
+            _add_what_cuda_would(trace, spec)
+        return traces
+
+    @contextlib.contextmanager
+    def model_and_batch(self, spec: Spec) -> Iterator[tuple[nn.Module, Batch, Workload]]:
+        """The bare model and one micro-batch, both hollow, on which no kernel may be run."""
+        with explained(), self._tracing(spec.twin()):
+            model = build_model(spec, self._workload, _CPU)
+            batch = self._sample(spec.batch_per_rank // spec.accumulate).batch
+            batch = _to_device(batch, getattr(torch, spec.precision.parameters), copy=False)
+            with internals.untraced():
+                yield model, batch, self._workload
+        self._forget_model()
+
+    @contextlib.contextmanager
+    def _tracing(self, spec: Spec) -> Iterator[HollowTracer]:
+        card = Card.of(spec.gpu) if spec.device == "cuda" else None
+        tracer = HollowTracer(kernels_for(spec), self._shapes)
+        tracer.is_training = spec.mode == "train"
+        with (
+            like_cuda(card) if card else contextlib.nullcontext(),
+            compiled.without_kernels(spec.compile, tracer, card),
+            reads.guarded(lambda: tracer.trace),
+            tracer,
+            collectives.simulated(spec, tracer),
+        ):
+            yield tracer
+
+    def _build(
+        self, spec: Spec, whole: int, tracer: HollowTracer, recompute: RecomputePlan | None
+    ) -> Training:
+        spec = dataclasses.replace(spec, compile=compiled.traceable(spec.compile))
+        on_cuda, sample = spec.device == "cuda", self._sample(whole)
+
+        def place_and_share(model: nn.Module, spec: Spec, device: torch.device) -> nn.Module:
+            if on_cuda:
+                tracer.restart()
+            weights = [*model.parameters(), *model.buffers()]
+            for tensor in model.buffers() if on_cuda and spec.parallel.name == "fsdp" else weights:
+                tracer.count(tensor.untyped_storage())
+            for parameter in model.parameters():
+                storages.mark(parameter, Contents.UNKNOWN)
+            if not on_cuda:
+                held = self._census.bytes_besides(weights) + sample.held_bytes
+                tracer.trace.allocate(held, Kind.BATCH)
+            weights.clear()
+            return collectives.parallelize(model, spec)
+
+        def count(batch: Batch) -> None:
+            if sample.is_fresh and not on_cuda:
+                map_tensors(lambda tensor: tracer.count(tensor.untyped_storage()), batch)
+
+        training = build(spec, self._fed(whole, count), _CPU, 0, recompute, place_and_share)
+        copy = on_cuda or sample.is_foreign
+        dtype = getattr(torch, spec.precision.parameters)
+        return dataclasses.replace(training, to_device=functools.partial(_to_device, dtype=dtype, copy=copy))
+
+
+def kernels_for(spec: Spec) -> Kernels:
+    return CudaKernels(Card.of(spec.gpu), spec.precision.tf32) if spec.device == "cuda" else CpuKernels()
+
+
+def _add_what_cuda_would(trace: Trace, spec: Spec) -> None:
+    if spec.world_size > 1:
+        trace.collectives.append(Collective("barrier", 0, tuple(range(spec.world_size)), 0))
+    if not spec.compile.is_eager:
+        trace.note(
+            "Hollow tensors follow the CPU's fusion, so this compiled mode was checked on the CPU only."
+        )
+    if uses_cuda_graphs(spec.compile):
+        trace.graph_streams.add(_GRAPH_STREAM)
+        for span, events in trace.by_span():
+            for event in events if span.phase in ("forward", "backward") else ():
+                if event >= 0:
+                    trace.streams[event] = _GRAPH_STREAM
+
+
+def _to_device(batch: Batch, dtype: torch.dtype, copy: bool) -> Batch:
+    def move(tensor: torch.Tensor, cast: bool) -> torch.Tensor:
+        cast = cast and dtype != torch.float32 and tensor.is_floating_point()
+        return tensor.to(dtype if cast else tensor.dtype, copy=copy)
+
+    return map_tensors(lambda x: move(x, True), batch[0]), map_tensors(lambda x: move(x, False), batch[1])

@@ -1,0 +1,160 @@
+"""A workload's batches at any size, from small real ones. Its data code runs as it is, and is never traced."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from orchestrator.tracing.hollow import internals, shapes, storages
+from orchestrator.tracing.hollow.storages import Contents
+from orchestrator.tracing.kernels import leaves
+from orchestrator.train.batches import Batch, Batches, map_tensors
+
+_SMALL, _NEXT = 2, 3
+_BATCHES_COMPARED = 4
+_MOST_REAL_ELEMENTS = 2**22
+
+
+class Census(internals.DispatchMode):
+    """Follows the real memory that torch allocates while it is on, as the CPU meter would."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._storages: weakref.WeakValueDictionary[int, torch.UntypedStorage] = weakref.WeakValueDictionary()
+
+    def bytes_besides(self, tensors: Iterable[torch.Tensor] = ()) -> int:
+        left_out = {id(tensor.untyped_storage()) for tensor in tensors}
+        return sum(storage.nbytes() for key, storage in self._storages.items() if key not in left_out)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        results = op(*args, **(kwargs or {}))
+        if op.is_view and op is not torch.ops.aten.lift_fresh.default:
+            return results
+        for tensor in leaves(results, torch.Tensor, []):
+            if tensor.is_cpu and tensor.layout is torch.strided and not _is_foreign(tensor):
+                self._storages[id(tensor.untyped_storage())] = tensor.untyped_storage()
+        return results
+
+
+@dataclass(frozen=True)
+class Sample:
+    batch: Batch
+    size: int
+    is_foreign: bool = True
+    """Whether torch does not own the batch's memory, so that even a CPU run copies it."""
+    held_bytes: int = 0
+    """What the data code keeps in torch's memory between batches, such as a whole data set."""
+    is_fresh: bool = False
+    """Whether the batch has memory of its own besides that."""
+
+
+class Samples:
+    def __init__(
+        self, source: Callable[..., Any], example: Callable[[int], Batch] | None, world_size: int
+    ) -> None:
+        self._source, self._world_size = source, world_size
+        self._whole: dict[int, Sample] = {}
+        self.is_regular = True
+        """Whether every batch has the same shapes, in proportion to its size."""
+        if example:
+            self._small, self._next = Sample(example(_SMALL), _SMALL), Sample(example(_NEXT), _NEXT)
+            return
+        try:
+            (self._small, *others), (self._next,) = (
+                self._draw(_SMALL, _BATCHES_COMPARED),
+                self._draw(_NEXT, 1),
+            )
+        except Exception:  # a fault that is not the size's comes again at the real size
+            self.is_regular = False
+            return
+        form = _form(self._small.batch)
+        self.is_regular = all(_form(each.batch) == form for each in others) and _scales(
+            form, _form(self._next.batch)
+        )
+
+    def at(self, size: int) -> Sample:
+        """A batch of `size`. Small tensors of whole numbers keep their values; the others are hollow."""
+        if not self.is_regular:
+            if size not in self._whole:
+                self._whole[size] = max(
+                    self._draw(size, _BATCHES_COMPARED), key=lambda each: _bytes(each.batch)
+                )
+            whole = self._whole[size]
+            batch = map_tensors(lambda tensor: _stand_in(tensor, tensor.shape), whole.batch)
+            return Sample(batch, size, whole.is_foreign, whole.held_bytes, whole.is_fresh)
+        small, larger = self._small, iter(_tensors(self._next.batch))
+
+        def scaled(tensor: torch.Tensor) -> torch.Tensor:
+            pairs = zip(tensor.shape, next(larger).shape, strict=True)
+            return _stand_in(tensor, [n + (more - n) * (size - _SMALL) for n, more in pairs])
+
+        held = small.held_bytes + max(0, self._next.held_bytes - small.held_bytes) * (size - _SMALL)
+        return Sample(map_tensors(scaled, small.batch), size, small.is_foreign, held, small.is_fresh)
+
+    def _draw(self, size: int, count: int) -> list[Sample]:
+        samples = []
+        batches = Batches(self._source, size, 0, self._world_size)
+        census = Census()
+        for _ in range(count):
+            with census:
+                batch = next(batches)
+            is_foreign, with_batch = any(map(_is_foreign, _tensors(batch))), census.bytes_besides()
+            batch = map_tensors(
+                lambda tensor: tensor.detach().clone().requires_grad_(tensor.requires_grad), batch
+            )
+            held = census.bytes_besides()
+            samples.append(Sample(batch, size, is_foreign, held, with_batch > held))
+        return samples
+
+
+def _stand_in(sample: torch.Tensor, shape: Any) -> torch.Tensor:
+    if sample.is_floating_point() or not 0 < torch.Size(shape).numel() <= _MOST_REAL_ELEMENTS:
+        layout = torch.empty(shape, device="meta")
+        if sample.dim() == 4 and shapes.is_channels_last(sample):
+            layout = layout.contiguous(memory_format=torch.channels_last)
+        return storages.tensor(shape, layout.stride(), sample.dtype).requires_grad_(sample.requires_grad)
+    tiled = sample.repeat([-(-want // have) for want, have in zip(shape, sample.shape, strict=True)])
+    return storages.mark(
+        tiled[tuple(map(slice, shape))].clone(memory_format=torch.contiguous_format), Contents.SAMPLED
+    )
+
+
+def _form(batch: Batch) -> list[Any]:
+    """The batch's leaves, with each tensor as its shape. An object that we cannot look into equals no other."""
+
+    def form(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            return leaf.shape
+        return leaf if isinstance(leaf, int) else None if isinstance(leaf, str | float | None) else object()
+
+    return list(map(form, internals.tree_leaves(map_tensors(lambda tensor: tensor, batch))))
+
+
+def _scales(small: list[Any], larger: list[Any]) -> bool:
+    def pairs() -> Iterator[tuple[Any, Any]]:
+        for mine, theirs in itertools.zip_longest(small, larger, fillvalue=-1):
+            if isinstance(mine, torch.Size) and isinstance(theirs, torch.Size):
+                yield from itertools.zip_longest(mine, theirs, fillvalue=-1)
+            elif mine != theirs:
+                yield 0, 1
+
+    return all(mine == theirs or mine * _NEXT == theirs * _SMALL for mine, theirs in pairs())
+
+
+def _tensors(batch: Batch) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+    map_tensors(found.append, batch)
+    return found
+
+
+def _bytes(batch: Batch) -> int:
+    return sum(tensor.nbytes for tensor in _tensors(batch))
+
+
+def _is_foreign(tensor: torch.Tensor) -> bool:
+    return tensor.untyped_storage().is_shared() or not tensor.untyped_storage().resizable()

@@ -1,0 +1,131 @@
+"""What one rank allocates and frees, in order. Every predicted figure is a replay of this."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Literal
+
+from orchestrator.tracing.operators import Collective, Operator
+
+Engine = Literal["emulated", "card", "hollow"]
+
+
+class Kind(StrEnum):
+    PARAMETERS = "parameters"
+    GRADIENTS = "gradients"
+    OPTIMIZER = "optimizer state"
+    COMMUNICATION = "communication"
+    BATCH = "batch"
+    ACTIVATIONS = "activations"
+    TEMPORARIES = "temporaries"
+    UPDATE = "optimizer temporaries"
+    SCRATCH = "kernel scratch"
+    CUDNN = "cuDNN workspace"
+    CUBLAS = "cuBLAS workspace"
+    AUTOTUNING = "autotuning"
+    OTHER = "other"
+
+
+BY_BATCH = (Kind.BATCH, Kind.ACTIVATIONS, Kind.TEMPORARIES, Kind.SCRATCH, Kind.CUDNN)
+"""The kinds that mostly grow with the batch."""
+
+
+@dataclass(frozen=True)
+class Span:
+    """One phase of one step; it lasts until the next span's `start`, an index into the events."""
+
+    step: int
+    phase: str
+    start: int
+    first_operator: int = 0
+
+
+@dataclass
+class Trace:
+    """Event `i` makes allocation `i`, and event `~i` frees it."""
+
+    sizes: list[int] = field(default_factory=list)
+    kinds: list[Kind] = field(default_factory=list)
+    events: list[int] = field(default_factory=list)
+    spans: list[Span] = field(default_factory=list)
+    streams: list[int] = field(default_factory=list)
+    """Of each allocation. The caching allocator keeps pools for each stream; 0 is the default one."""
+    graph_streams: set[int] = field(default_factory=set)
+    """Those whose pools belong to CUDA graphs."""
+    releases: set[int] = field(default_factory=set)
+    """The positions in `events` at which the job emptied the allocator's cache."""
+    is_expandable: bool = False
+    """Whether the job itself turned on expandable segments."""
+    operators: list[Operator] = field(default_factory=list)
+    collectives: list[Collective] = field(default_factory=list)
+    rank: int = 0
+    engine: Engine = "hollow"
+    host_bytes: int | None = None
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def steps(self) -> int:
+        return max(span.step for span in self.spans)
+
+    @property
+    def flops(self) -> int:
+        """In one step."""
+        return sum(operator.kernel.flops for operator in self.operators) // max(self.steps, 1)
+
+    @property
+    def batch_effects(self) -> set[str]:
+        """The layers whose results depend on how the batch is sliced."""
+        forward = (
+            each
+            for span, operators in self.operators_by_span()
+            if span.phase == "forward"
+            for each in operators
+        )
+        return {each.kernel.batch_effect for each in forward if each.kernel.batch_effect}
+
+    def allocate(self, size: int, kind: Kind = Kind.OTHER) -> int:
+        self.sizes.append(size)
+        self.streams.append(0)
+        self.kinds.append(kind)
+        self.events.append(len(self.sizes) - 1)
+        return len(self.sizes) - 1
+
+    def free(self, allocation: int) -> None:
+        self.events.append(~allocation)
+
+    def borrow(self, size: int, kind: Kind) -> None:
+        """Memory that a kernel takes and gives back before it returns."""
+        self.free(self.allocate(size, kind))
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def by_span(self) -> Iterator[tuple[Span, list[int]]]:
+        ends = [span.start for span in self.spans[1:]] + [len(self.events)]
+        for span, end in zip(self.spans, ends, strict=True):
+            yield span, self.events[span.start : end]
+
+    def operators_by_span(self) -> Iterator[tuple[Span, list[Operator]]]:
+        ends = [span.first_operator for span in self.spans[1:]] + [len(self.operators)]
+        for span, end in zip(self.spans, ends, strict=True):
+            yield span, self.operators[span.first_operator : end]
+
+    def towards(self, other: Trace, share: float) -> Trace:
+        """The trace whose sizes lie `share` of the way to `other`'s, which must have the same events."""
+        pairs = zip(self.sizes, other.sizes, strict=True)
+        sizes = [
+            mine if mine == theirs else max(0, round(mine + (theirs - mine) * share))
+            for mine, theirs in pairs
+        ]
+        return dataclasses.replace(self, sizes=sizes)
+
+    def stretched(self, factor: float) -> Trace:
+        """A first guess at a batch `factor` times as large."""
+        pairs = zip(self.sizes, self.kinds, strict=True)
+        return dataclasses.replace(
+            self, sizes=[round(n * factor) if kind in BY_BATCH else n for n, kind in pairs]
+        )

@@ -1,0 +1,166 @@
+"""Takes the real training loop through its first steps, with batches that are scaled up from small samples."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import dataclasses
+import functools
+import gc
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, SupportsFloat
+
+from torch import nn
+
+from orchestrator.recompute.plan import RecomputePlan
+from orchestrator.script.patches import Patches
+from orchestrator.spec import Spec
+from orchestrator.tracing.errors import explained
+from orchestrator.tracing.hollow import internals
+from orchestrator.tracing.samples import Census, Sample, Samples
+from orchestrator.tracing.trace import Kind, Trace
+from orchestrator.tracing.tracer import Tracer
+from orchestrator.train import loop
+from orchestrator.train.batches import Batch, map_tensors
+from orchestrator.train.build import Training
+from orchestrator.train.workload import Workload, load_workload
+
+# A first, a middle and a last micro-batch are all the kinds that there are.
+_SLICES = 3
+
+
+class WorkloadSource(abc.ABC):
+    """One workload, traced under any number of specs that share its `workload` and `data` sections."""
+
+    def __init__(self, spec: Spec, steps: int) -> None:
+        self._spec, self._steps = spec, steps
+        with explained():
+            self._load()
+            self.samples = self._samples_of("batches")
+
+    @property
+    def has_fixed_shapes(self) -> bool:
+        return self.samples.is_regular
+
+    def traces(self, spec: Spec, recompute: RecomputePlan | None = None) -> list[Trace]:
+        steps = min(spec.steps, self._steps)
+        slices = min(spec.accumulate, _SLICES) if self.samples.is_regular else spec.accumulate
+        evaluates = 0 < (spec.eval.every or 0) <= spec.steps
+        short = dataclasses.replace(
+            spec,
+            accumulate=slices,
+            batch_size=spec.batch_size // spec.accumulate * slices,
+            eval=dataclasses.replace(spec.eval, every=min(steps, 2) if evaluates else None, batches=1),
+        )
+        with explained(), self._tracing(spec) as tracer, Patches() as patches:
+            tracer.label_buckets(patches)
+            training = self._build(short, spec.batch_per_rank, tracer, recompute)
+            observer = _Observer(tracer, training)
+            with tracer.making(Kind.OPTIMIZER):
+                take_step = _step_function(training, observer)
+            loop.train(training, observer, range(1, steps + 1), observer, take_step)
+            trace = tracer.finish()
+        self._forget_model()
+        if not self.samples.is_regular:
+            trace.note("The batches have no fixed shapes. The plan holds for the largest of the first few.")
+        return [trace]
+
+    @abc.abstractmethod
+    def _tracing(self, spec: Spec) -> contextlib.AbstractContextManager[Tracer]:
+        """A new tracer, and a process group if the spec needs one."""
+
+    @abc.abstractmethod
+    def _build(self, spec: Spec, whole: int, tracer: Any, recompute: RecomputePlan | None) -> Training:
+        """`whole` is a rank's real batch, of which `spec` may take only the first slices."""
+
+    def _fed(self, whole: int, on_batch: Callable[[Batch], object] = lambda _: None) -> Workload:
+        def feed(size: int, held_out: bool) -> Batch:
+            of = size if held_out else whole
+            on_batch(batch := self._sample(of, held_out).batch)
+            return (
+                batch if size == of else map_tensors(lambda x: x[:size] if x.shape[:1] == (of,) else x, batch)
+            )
+
+        return _Fed(self._workload, feed)
+
+    def _load(self) -> None:
+        with Census() as self._census:
+            self._workload = load_workload(self._spec)
+
+    def _forget_model(self) -> None:
+        """A workload that keeps its model would hand the next trace one that this trace has changed."""
+        kept = getattr(self._workload, "__dict__", {}).values()
+        if any(isinstance(value, nn.Module) and value.state_dict() for value in kept):
+            self._load()
+
+    @functools.cached_property
+    def _eval_samples(self) -> Samples:
+        return self._samples_of("eval_batches") if hasattr(self._workload, "eval_batches") else self.samples
+
+    def _samples_of(self, method: str) -> Samples:
+        example = getattr(self._workload, "example", None)
+        return Samples(
+            getattr(self._workload, method), example if callable(example) else None, self._spec.world_size
+        )
+
+    def _sample(self, size: int, held_out: bool = False) -> Sample:
+        with internals.untraced():
+            return (self._eval_samples if held_out else self.samples).at(size)
+
+
+class _Fed:
+    """A workload whose batches come from samples."""
+
+    def __init__(self, workload: Workload, feed: Callable[[int, bool], Batch]) -> None:
+        self.model, self.loss = workload.model, workload.loss
+        self._workload, self._feed = workload, feed
+
+    def batches(self, size: int, rank: int, world_size: int) -> Iterator[Batch]:
+        return (self._feed(size, False) for _ in itertools.count())
+
+    def eval_batches(self, size: int, rank: int, world_size: int) -> Iterator[Batch]:
+        return (self._feed(size, True) for _ in itertools.count())
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._workload, name)
+
+
+class _Observer:
+    def __init__(self, tracer: Tracer, training: Training) -> None:
+        self._tracer, self._training, self._step = tracer, training, 0
+
+    def begin_step(self, step: int) -> None:
+        self._step = step
+        self.phase("data")
+
+    def phase(self, name: str) -> None:
+        if self._tracer.phase in ("backward", "optimizer"):
+            self._label_gradients()
+        self._tracer.begin(self._step, name)
+
+    def evaluated(self, loss: SupportsFloat) -> None:
+        pass
+
+    def after_step(self, step: int) -> bool:
+        """A checkpoint is streamed through host memory. The device holds only what `state_dict` makes."""
+        if self._training.spec.checkpoint.every:
+            self.phase("checkpoint")
+            self._training.model.state_dict()
+        return False
+
+    def end_step(self, loss: SupportsFloat | None) -> None:
+        gc.collect(1)  # a real run soon frees tensors that only cycles hold
+        self._label_gradients()
+
+    def _label_gradients(self) -> None:
+        self._tracer.label((each.grad for each in self._training.model.parameters()), Kind.GRADIENTS)
+
+
+def _step_function(training: Training, observer: _Observer) -> loop.Step:
+    if training.spec.optimizer.name != "algoperf":
+        return loop.train_step
+    from orchestrator.train.algoperf import Submission
+
+    submission = Submission(training.spec, training.workload, training.runner, training.device, observer)
+    return lambda _, __, step: submission.step(step, map(training.to_device, training.batches))
