@@ -85,27 +85,8 @@ inline int64_t in_fp32(const Convolution& c) {
   return transposed + (pays ? spectrum(padded) * 2 * (filters + c.batch() * c.inputs()) + c.w.bytes() : 0);
 }
 
-// Fused attention, from the tensors of its graph. Backward sums the query's gradient in fp32, and under
-// grouped-query attention holds the gradients of key and value once for each head.
-inline int64_t of_attention(const std::vector<Tensor>& tensors) {
-  constexpr int64_t kCounters = 256;
-  std::vector<const Tensor*> halves;
-  const Tensor* rows = nullptr;
-  for (const Tensor& each : tensors) {
-    if (each.shape.size() != 4 || each.count() == 1) continue;
-    if (each.item == 2) halves.push_back(&each);
-    else if (each.item == 4 && each.shape[3] == 1 && (!rows || each.count() > rows->count())) rows = &each;
-  }
-  if (!rows || halves.size() < 8) return kCounters;
-  int64_t width = INT64_MAX;
-  for (const Tensor* each : halves)
-    if (each->shape[1] == rows->shape[1] && each->shape[2] == rows->shape[2]) width = std::min(width, each->shape[3]);
-  int64_t shared = 0;
-  for (const Tensor* each : halves)
-    if (each->shape[1] < rows->shape[1] && each->shape[3] == width)
-      shared = 2 * each->bytes() / each->shape[1] * rows->shape[1];
-  return width == INT64_MAX ? kCounters : rows->count() * (width + 1) * 4 + shared + kCounters;
-}
+// Only counters. The sums that its backward needs are sized by cuDNN's front end, which is part of torch.
+constexpr int64_t kOfAttention = 256;
 
 // Only the channels-last kernels in half precision take any.
 inline int64_t of_batch_norm(const Tensor& x, bool is_backward) {
