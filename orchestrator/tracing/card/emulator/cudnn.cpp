@@ -34,17 +34,23 @@ struct Engine {
 
 // What a descriptor learns from those that it is given, which may be destroyed before it.
 struct Contents {
+  std::map<int64_t, Tensor> tensors;  // by their ids; none is virtual
   std::optional<workspace::Convolution> convolution;
   std::optional<Engine> engine;
 
   void add(const Contents& other) {
+    tensors.insert(other.tensors.begin(), other.tensors.end());
     if (other.convolution) convolution = other.convolution;
     if (other.engine) engine = other.engine;
   }
 
   // Best first. The last needs no workspace, for when memory is short.
   std::vector<Engine> engines() const {
-    if (!convolution) return {{workspace::kOfAttention}};
+    if (!convolution) {
+      std::vector<Tensor> all;
+      for (auto& [_, tensor] : tensors) all.push_back(tensor);
+      return {{workspace::of_attention(all)}};
+    }
     Engine fast{workspace::with_tensor_cores(*convolution), true}, plain{workspace::in_fp32(*convolution)};
     if (convolution->x.item == 2) return {fast, {}};
     if (card::properties().major >= 8) return {fast, plain, {}};
@@ -71,7 +77,9 @@ struct Descriptor {
 
   void finalize() {
     auto convolve = [&](Pass pass, int x, int w, int y) { contents.convolution = {pass, operands[x], operands[w], operands[y]}; };
-    if (type == CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR)
+    if (type == CUDNN_BACKEND_TENSOR_DESCRIPTOR && get<char>(CUDNN_ATTR_TENSOR_IS_VIRTUAL) != std::vector<char>{1})
+      contents.tensors[get<int64_t>(CUDNN_ATTR_TENSOR_UNIQUE_ID).at(0)] = tensor();
+    else if (type == CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR)
       convolve(Pass::kForward, CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_X, CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_W,
                CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_Y);
     else if (type == CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_DATA_DESCRIPTOR)

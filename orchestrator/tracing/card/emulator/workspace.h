@@ -85,8 +85,18 @@ inline int64_t in_fp32(const Convolution& c) {
   return transposed + (pays ? spectrum(padded) * 2 * (filters + c.batch() * c.inputs()) + c.w.bytes() : 0);
 }
 
-// Only counters. The sums that its backward needs are sized by cuDNN's front end, which is part of torch.
-constexpr int64_t kOfAttention = 256;
+// Fused attention, from the tensors of its graph. cuDNN's front end, which is part of torch, sizes the query's
+// gradient. Under grouped-query attention, backward also holds those of key and value once for each head.
+inline int64_t of_attention(const std::vector<Tensor>& tensors) {
+  constexpr int64_t kCounters = 256;
+  int64_t heads = 0, width = INT64_MAX, halves = 0, shared = 0;
+  auto is_operand = [](const Tensor& each) { return each.item == 2 && each.shape.size() == 4 && each.count() > 1; };
+  for (const Tensor& each : tensors)
+    if (is_operand(each)) halves++, heads = std::max(heads, each.shape[1]), width = std::min(width, each.shape[3]);
+  for (const Tensor& each : tensors)
+    if (is_operand(each) && each.shape[1] < heads && each.shape[3] == width) shared = 2 * each.bytes() / each.shape[1] * heads;
+  return kCounters + (halves >= 8 ? shared : 0);
+}
 
 // Only the channels-last kernels in half precision take any.
 inline int64_t of_batch_norm(const Tensor& x, bool is_backward) {
