@@ -133,6 +133,14 @@ class GpuSpec:
     multiprocessors: int | None = setting(None, "Its number of streaming multiprocessors.", least=1)
     l2_cache: Bytes | None = setting(None, "Its L2 cache, which autotuning flushes with a buffer.", least=0)
     context: Bytes | None = setting(None, "The CUDA context's size on it, if you have measured it.", least=0)
+    fp32_tflops: float | None = setting(None, "Its peak without tensor cores.", least=0.001)
+    fp16_tflops: float | None = setting(None, "Its tensor cores' dense peak, summing in fp32.", least=0.001)
+    memory_bandwidth: Bytes | None = setting(None, "Bytes a second of its memory.", least=1)
+    host_bandwidth: Bytes | None = setting(None, "Bytes a second over PCIe.", least=1)
+    link_bandwidth: Bytes | None = setting(None, "Bytes a second to a card of its node, one way.", least=1)
+    network_bandwidth: Bytes | None = setting(
+        None, "Bytes a second to other nodes, for each card; 25GB (200 Gb/s) by default.", least=1
+    )
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from orchestrator.paths import package_dirs
 MAY_IMPORT = {
     "explain": set(),
     "workloads": set(),
-    "recompute": set(),
+    "recompute": {"tracing"},
     "record": {"recompute"},
     "memory": {"record"},
     "train": {"memory", "record", "recompute"},

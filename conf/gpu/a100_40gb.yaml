@@ -4,3 +4,8 @@ memory: 39.39GiB
 capability: 8.0
 multiprocessors: 108
 l2_cache: 40MiB
+fp32_tflops: 19.5
+fp16_tflops: 312
+memory_bandwidth: 1555GB
+host_bandwidth: 25GB
+link_bandwidth: 300GB

@@ -4,3 +4,8 @@ memory: 178.35GiB
 capability: 10.0
 multiprocessors: 148
 l2_cache: 126MiB
+fp32_tflops: 75
+fp16_tflops: 2250
+memory_bandwidth: 7700GB
+host_bandwidth: 50GB
+link_bandwidth: 900GB

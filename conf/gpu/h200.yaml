@@ -4,3 +4,8 @@ memory: 139.72GiB
 capability: 9.0
 multiprocessors: 132
 l2_cache: 60MiB
+fp32_tflops: 67
+fp16_tflops: 989
+memory_bandwidth: 4800GB
+host_bandwidth: 50GB
+link_bandwidth: 450GB

@@ -4,3 +4,8 @@ memory: 21.96GiB
 capability: 8.9
 multiprocessors: 58
 l2_cache: 48MiB
+fp32_tflops: 30.3
+fp16_tflops: 121
+memory_bandwidth: 300GB
+host_bandwidth: 25GB
+link_bandwidth: 25GB

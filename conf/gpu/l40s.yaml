@@ -4,3 +4,8 @@ memory: 44.40GiB
 capability: 8.9
 multiprocessors: 142
 l2_cache: 96MiB
+fp32_tflops: 91.6
+fp16_tflops: 362
+memory_bandwidth: 864GB
+host_bandwidth: 25GB
+link_bandwidth: 25GB

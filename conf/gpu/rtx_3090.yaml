@@ -4,3 +4,8 @@ memory: 23.68GiB
 capability: 8.6
 multiprocessors: 82
 l2_cache: 6MiB
+fp32_tflops: 35.6
+fp16_tflops: 71
+memory_bandwidth: 936GB
+host_bandwidth: 25GB
+link_bandwidth: 12GB

@@ -4,3 +4,8 @@ memory: 23.64GiB
 capability: 8.9
 multiprocessors: 128
 l2_cache: 72MiB
+fp32_tflops: 82.6
+fp16_tflops: 165
+memory_bandwidth: 1008GB
+host_bandwidth: 25GB
+link_bandwidth: 12GB

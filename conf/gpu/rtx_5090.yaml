@@ -4,3 +4,8 @@ memory: 31.36GiB
 capability: 12.0
 multiprocessors: 170
 l2_cache: 96MiB
+fp32_tflops: 104.8
+fp16_tflops: 209.5
+memory_bandwidth: 1792GB
+host_bandwidth: 50GB
+link_bandwidth: 25GB

@@ -4,3 +4,8 @@ memory: 14.74GiB
 capability: 7.5
 multiprocessors: 40
 l2_cache: 4MiB
+fp32_tflops: 8.1
+fp16_tflops: 65
+memory_bandwidth: 300GB
+host_bandwidth: 12GB
+link_bandwidth: 12GB

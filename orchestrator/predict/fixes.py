@@ -22,7 +22,7 @@ _COARSE_BUDGETS = 256 * MIB
 
 
 def find_fixes(trials: Trials, original: Trial) -> list[Fix]:
-    """Fewest FLOPs first. Among equals, those that keep the numbers, and then those that disturb least."""
+    """Fastest first. Among equals, those that keep the numbers, and then those that disturb least."""
     spec, search = original.spec, _Search(trials, original)
     piles = list(remedies.piles(spec))
     if search.state_matters:
@@ -47,7 +47,7 @@ def find_fixes(trials: Trials, original: Trial) -> list[Fix]:
     roomy = {fix.changes_numbers for fix in search.fixes if fix.verdict == "fits"}
     fixes = [fix for fix in search.fixes if fix.verdict == "fits" or fix.changes_numbers not in roomy]
     return sorted(
-        fixes, key=lambda fix: (fix.extra_flops_ratio, fix.changes_numbers, "parallel=fsdp" in fix.overrides)
+        fixes, key=lambda fix: (fix.extra_time_ratio, fix.changes_numbers, "parallel=fsdp" in fix.overrides)
     )
 
 
@@ -99,9 +99,12 @@ class _Search:
         if is_better and (trial.verdict == "fits" or (trial.verdict, original.verdict) == ("tight", "oom")):
             device_bytes, flops = trial.room.device_bytes(trial.replay), self._trials.extra_flops_ratio(trial)
             needed = trial.room.needed_bytes(trial.replay)
+            time = trial.seconds / original.seconds - 1 if original.seconds else 0.0
             assert trial.verdict
             marks = remedy.changes_numbers, remedy.why, trial.verdict
-            self.fixes.append(Fix(remedy.overrides, remedy.changes, device_bytes, flops, *marks, needed))
+            self.fixes.append(
+                Fix(remedy.overrides, remedy.changes, device_bytes, flops, *marks, needed, time)
+            )
         return trial.verdict == "fits"
 
     def smaller_batches(self, exact: bool) -> list[Remedy]:

@@ -107,6 +107,7 @@ def _describe(trial: Trial, extra_flops_ratio: float, tracing: Tracing) -> Plan:
         phases=_phases(replay),
         margin_ratio=room.margin,
         notes=[*notes, *(trial.recompute.notes if trial.recompute else ()), *_notes(trial, tracing)],
+        step_seconds=trial.seconds if trial.spec.device == "cuda" else None,
         engine=replay.trace.engine,
         ranks=[
             {

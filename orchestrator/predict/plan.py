@@ -30,6 +30,8 @@ class Fix:
     verdict: Verdict = "fits"
     needed_bytes: int | None = None
     """What is set against the capacity, as in `Plan`."""
+    extra_time_ratio: float = 0.0
+    """What it adds to a step's time: 0.25 is 25% more."""
 
 
 class RankBytes(TypedDict):
@@ -77,6 +79,8 @@ class Plan:
     """Each rank that behaves unlike the others."""
     host_bytes: int | None = None
     """The host memory that a rank's process needs at its peak."""
+    step_seconds: float | None = None
+    """A steady step on a card, if the data keeps up."""
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)

@@ -15,13 +15,15 @@ from orchestrator import plugins, schema
 from orchestrator.errors import InputError
 from orchestrator.predict.plan import UntraceableError, Verdict
 from orchestrator.predict.room import Replay, Room
+from orchestrator.predict.timing import step_seconds
+from orchestrator.recompute.cost import Seconds
 from orchestrator.recompute.plan import RecomputePlan
 from orchestrator.recompute.planner import Planner
-from orchestrator.spec import MemorySpec, RecomputeSpec, Spec
+from orchestrator.spec import MemorySpec, ParallelSpec, RecomputeSpec, Spec
 from orchestrator.tracing.engines import Tracing
-from orchestrator.tracing.hollow.tracer import Kernels
-from orchestrator.tracing.hollow.workload import HollowWorkload, kernels_for
-from orchestrator.tracing.trace import Kind, Trace
+from orchestrator.tracing.roofline import Roofline
+from orchestrator.tracing.trace import Trace
+from orchestrator.tracing.workload import WorkloadSource
 from orchestrator.units import format_bytes
 
 _MOST_TIGHTENINGS = 6
@@ -38,6 +40,11 @@ class Trial:
     replay: Replay
     """The worst rank's."""
     ranks: tuple[tuple[Room, Replay], ...] = ()
+
+    @functools.cached_property
+    def seconds(self) -> float:
+        segments = len(self.recompute.segments) if self.recompute else 0
+        return step_seconds([replay.trace for _, replay in self.ranks], self.spec, segments)
 
     @property
     def peak(self) -> int:
@@ -118,7 +125,7 @@ class Trials:
 
     def _planner(self, spec: Spec) -> Planner:
         in_buckets = spec.parallel.gradient_as_bucket_view and spec.world_size > 1
-        traits = {
+        traits: dict[str, Any] = {
             "keeps_gradients": spec.accumulate > 1 or in_buckets or spec.optimizer.name == "none",
             "compiled": spec.compile.backend is not None,
             "sharded": spec.parallel.name == "fsdp",
@@ -126,19 +133,16 @@ class Trials:
         size = spec.batch_per_rank // spec.accumulate
         key = _key(size, traits, spec.precision, spec.recompute.cost, spec.device, spec.gpu)
         if key not in self._planners:
-            cost = plugins.load(spec.recompute.cost) if spec.recompute.cost else None
-            with HollowWorkload(spec, 1).model_and_batch(spec) as (model, (inputs, targets), workload):
-                self._planners[key] = Planner(
-                    model,
-                    inputs,
-                    lambda outputs: workload.loss(outputs, targets),
-                    autocast_dtype=getattr(torch, spec.precision.autocast)
-                    if spec.precision.autocast
-                    else None,
-                    cost=cost,
-                    scratch=functools.partial(_scratch, kernels_for(spec)),
-                    **traits,
-                )
+            assert isinstance(self.source, WorkloadSource)
+            plain = dataclasses.replace(spec.twin(), parallel=ParallelSpec())
+            seconds = Seconds(Roofline.of(spec)) if spec.device == "cuda" else None
+            self._planners[key] = Planner(
+                *self.source.model_and_batch(plain),
+                autocast_dtype=spec.precision.autocast and getattr(torch, spec.precision.autocast),
+                cost=plugins.load(spec.recompute.cost) if spec.recompute.cost else seconds,
+                tracing=functools.partial(self.source.tracing, plain),
+                **traits,
+            )
         return self._planners[key]
 
     def judge(self, spec: Spec, recompute: RecomputePlan | None) -> Trial:
@@ -154,12 +158,6 @@ class Trials:
             judged, key=lambda each: (each[1] == "oom", each[1] == "tight", each[0].needed_bytes(each[2]))
         )
         return Trial(spec, recompute, *worst, tuple((room, replay) for room, _, replay in judged))
-
-
-def _scratch(kernels: Kernels, op: Any, args: tuple[Any, ...], results: Any) -> int:
-    trace = Trace()
-    kernels.add_scratch(trace, op, args, results)
-    return sum(size for size, kind in zip(trace.sizes, trace.kinds, strict=True) if kind is not Kind.CUBLAS)
 
 
 def _key(*values: object) -> str:

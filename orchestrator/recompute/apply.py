@@ -15,7 +15,7 @@ from orchestrator.errors import InputError
 from orchestrator.recompute import internals, patching, rewrite, symbolic
 from orchestrator.recompute.patching import Function, attribute
 from orchestrator.recompute.plan import RecomputePlan, Segment, Trace
-from orchestrator.recompute.replay import recomputed
+from orchestrator.recompute.replay import State, recomputed
 
 _VERSIONS_KEPT = 4
 _KV_CACHE = "it was given a key-value cache; pass use_cache=False"
@@ -34,11 +34,11 @@ def apply_plan(model: nn.Module, plan: RecomputePlan) -> None:
     for segment in plan.segments:
         if segment.steps is None:
             module = _find(model, segment.module)
-            _recompute_whole(module, segment, _paths_within(module, state))
+            _recompute_whole(module, segment, State(_paths_within(module, state), not _is_torchs(module)))
     patching.turn_off_kv_cache(model)
 
 
-def _recompute_whole(module: nn.Module, segment: Segment, state: Sequence[str]) -> None:
+def _recompute_whole(module: nn.Module, segment: Segment, state: State) -> None:
     plain = patching.current_forward(module)
 
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -132,7 +132,7 @@ def _has(module: nn.Module, settings: Iterable[tuple[str, Any]]) -> bool:
     return True
 
 
-def _segment(state: Sequence[str], function: Function) -> Function:
+def _segment(state: State, function: Function) -> Function:
     def segment(module: nn.Module, *args: Any) -> Any:
         return recomputed(function, module, args, {}, state)
 
@@ -187,10 +187,18 @@ def _paths_within(module: nn.Module, state: dict[nn.Module, list[str]]) -> list[
 
 def _reached(
     module: nn.Module, traced: symbolic.Traced, bounds: tuple[int, int], state: Sequence[str]
-) -> list[str]:
+) -> State:
     """The part of a module's state that some of its steps can reach."""
     steps = traced.steps[slice(*bounds)]
     called = (attribute(module, str(step.target)) for step in steps if step.op == "call_module")
     owners = {inner for callee in called for inner in callee.modules()}
     read = {node.target for step in steps for node in step.all_input_nodes if node.op == "get_attr"}
-    return [path for path in state if path in read or attribute(module, path.rpartition(".")[0]) in owners]
+    paths = [path for path in state if path in read or attribute(module, path.rpartition(".")[0]) in owners]
+    return State(paths, not all(map(_is_torchs, owners)))
+
+
+def _is_torchs(module: nn.Module) -> bool:
+    is_plain = "forward" not in vars(module) and not internals.has_hooks(module)
+    return (
+        is_plain and type(module).__module__.startswith("torch.") and all(map(_is_torchs, module.children()))
+    )

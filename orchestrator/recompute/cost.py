@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from orchestrator.errors import InputError
+from orchestrator.tracing.operators import Kernel
+from orchestrator.tracing.roofline import SEGMENT_SECONDS, Roofline, launch_seconds
+
+_MOST_EXTRA_TIME = 0.3
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,39 @@ def default_cost(operation: Operation) -> float:
     return operation.flops + operation.bytes
 
 
-def checked(cost: CostFunction, operation: Operation) -> float:
+class Costs:
+    """Prices a replay by a cost function, which is for the user to choose."""
+
+    segment = 0.0
+    """The cost of a segment itself."""
+
+    def __init__(self, function: CostFunction = default_cost) -> None:
+        self._function = function
+
+    def of(self, kernel: Kernel, module: str) -> float:
+        return _checked(self._function, Operation(kernel.name, module, kernel.flops, kernel.bytes))
+
+    def most_for(self, step: Sequence[Kernel]) -> float:
+        """A bound on the cost of the lowest peak, besides that of one more forward pass."""
+        return math.inf
+
+
+class Seconds(Costs):
+    """Prices it in seconds: the card's for each kernel, and the host's for each launch and each segment."""
+
+    segment = SEGMENT_SECONDS
+
+    def __init__(self, roofline: Roofline) -> None:
+        self._roofline = roofline
+
+    def of(self, kernel: Kernel, module: str) -> float:
+        return self._roofline.seconds(kernel) + launch_seconds(kernel)
+
+    def most_for(self, step: Sequence[Kernel]) -> float:
+        return _MOST_EXTRA_TIME * sum(self.of(kernel, "") for kernel in step)
+
+
+def _checked(cost: CostFunction, operation: Operation) -> float:
     name = f"the cost function {getattr(cost, '__name__', cost)}"
     try:
         value = cost(operation)

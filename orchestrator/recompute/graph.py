@@ -55,6 +55,7 @@ class Graph:
     sizes: tuple[int, ...]
     stages: tuple[Stage, ...]
     """The last holds the loss, and is in no segment."""
+    segment_cost: float = 0
     _weights: dict[int, int] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def weight(self, tensors: int) -> int:
@@ -72,7 +73,8 @@ class Graph:
     def replay_work(self, span: Span) -> tuple[float, int]:
         """The cost and the FLOPs of running a span again, once."""
         *whole, tail = self.replayed(span) or (Stage(),)
-        return sum(s.cost for s in whole) + tail.tail_cost, sum(s.flops for s in whole) + tail.tail_flops
+        cost = self.segment_cost + sum(s.cost for s in whole) + tail.tail_cost
+        return cost, sum(s.flops for s in whole) + tail.tail_flops
 
     def evaluate(self, segments: Iterable[Span]) -> Outcome:
         """The peak and the extra work of a step with these segments, each two disjoint or nested."""
@@ -122,7 +124,7 @@ class Graph:
             dataclasses.replace(stage, **{name: round(getattr(stage, name) / unit) for name in names})
             for stage in self.stages
         )
-        return Graph(tuple(sizes), tuple(stages))
+        return Graph(tuple(sizes), tuple(stages), self.segment_cost)
 
 
 def members(tensors: int) -> Iterator[int]:

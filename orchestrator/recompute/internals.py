@@ -3,19 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import logging
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterable, Iterator, MutableMapping
 from typing import Any
 
 import torch
 from torch import nn
 from torch._ops import OpOverload as Op
-from torch._subclasses.fake_tensor import (
-    DataDependentOutputException,
-    DynamicOutputShapeException,
-    FakeTensor,
-    FakeTensorMode,
-)
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode as DispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_structure, tree_unflatten
@@ -23,31 +17,20 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_s
 __all__ = [
     "DispatchMode",
     "FakeTensor",
-    "FakeTensorMode",
     "Op",
     "tree_flatten",
     "tree_map_only",
     "tree_structure",
     "tree_unflatten",
-    "without_dispatch_modes",
 ]
-
-
-DATA_DEPENDENT_ERRORS = (DataDependentOutputException, DynamicOutputShapeException)
 
 
 @contextlib.contextmanager
 def on_its_own() -> Iterator[None]:
     """Set aside the caller's dispatch modes, default device, autocast and gradient mode."""
     device = contextlib.nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
-    # Fake tensors log a traceback before they raise an error, which the plan's notes explain.
-    log = logging.getLogger(FakeTensor.__module__)
-    was_disabled, log.disabled = log.disabled, True
-    try:
-        with without_dispatch_modes(), device, torch.autocast("cpu", enabled=False), torch.enable_grad():
-            yield
-    finally:
-        log.disabled = was_disabled
+    with without_dispatch_modes(), device, torch.autocast("cpu", enabled=False), torch.enable_grad():
+        yield
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
@@ -59,18 +42,26 @@ def next_node_number() -> int:
     return torch.autograd._get_sequence_nr()
 
 
-def running_node_number() -> int | None:
-    node = torch._C._current_autograd_node()
-    return None if node is None else node._sequence_nr()
+def nodes_behind(loss: torch.Tensor) -> Iterator[tuple[int, Any]]:
+    """The autograd nodes that backward will run, each with its number."""
+    seen, waiting = set(), [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen and not hasattr(node, "variable"):
+            seen.add(node)
+            waiting += (each for each, _ in node.next_functions)
+            yield node._sequence_nr(), node
 
 
-def written_arguments(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Any]:
-    values = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
-    for argument in op._schema.arguments:
-        # Batch norm's schema does not admit that it updates its statistics.
-        is_statistic = argument.name in ("running_mean", "running_var") and values.get("training")
-        if is_statistic or (argument.alias_info and argument.alias_info.is_write):
-            yield values.get(argument.name)
+def submodule(module: nn.Module, path: Iterable[str]) -> Any:
+    """Several times faster than `get_submodule`."""
+    for name in path:
+        module = module._modules[name]  # type: ignore[assignment]
+    return module
+
+
+def ignores_its_statistics(module: nn.Module) -> bool:
+    """Whether this is torch's own batch norm, in training."""
+    return type(module).forward is nn.modules.batchnorm._BatchNorm.forward and module.training
 
 
 def has_hooks(module: nn.Module) -> bool:

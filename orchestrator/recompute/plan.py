@@ -41,7 +41,7 @@ class Trace:
 
 @dataclass(frozen=True)
 class RecomputePlan:
-    """Peaks count what `Planner.plan` describes, and are None if the model cannot run on fake tensors."""
+    """Peaks count what `Planner.plan` describes, and are None if the model cannot be traced."""
 
     method: Method = "none"
     """The method really used, which is `blocks` after a fallback."""

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import math
 import warnings
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -14,20 +16,22 @@ from torch import nn
 from orchestrator.errors import InputError, suggest
 from orchestrator.recompute import internals, symbolic
 from orchestrator.recompute.blocks import repeated_blocks
-from orchestrator.recompute.cost import CostFunction, default_cost
-from orchestrator.recompute.graph import Graph, Span
+from orchestrator.recompute.cost import CostFunction, Costs, default_cost
+from orchestrator.recompute.graph import Span
 from orchestrator.recompute.plan import Method, RecomputePlan, Segment
-from orchestrator.recompute.rehearsal import Step, possible_state
 from orchestrator.recompute.solver import Solver
+from orchestrator.recompute.step import Step, possible_state
 from orchestrator.recompute.survey import Survey, survey
-from orchestrator.recompute.timeline import Scratch
+from orchestrator.tracing.errors import UntraceableError
+from orchestrator.tracing.hollow.tracer import Scratch, plain_tracing
+from orchestrator.tracing.tracer import Tracer
 
 _METHODS = ("blocks", "cheap", "optimal")
 _NO_BLOCKS = "No repeated block was found (modules of one class, side by side), so nothing is recomputed."
 
 
 class Planner:
-    """Traces a fake twin of `model`, which may itself be real, meta or fake, and is left as it was.
+    """Traces a copy of `model`, which may be real, meta or fake, and is left as it was.
 
     `inputs` is one micro-batch: a tensor, a tuple (*args) or a dict (**kwargs). `loss` maps the model's
     outputs to a scalar. `keeps_gradients` says that the parameters' gradients exist before the step starts,
@@ -35,6 +39,7 @@ class Planner:
 
     A model that will be `compiled` gets no nested segments, which the compiler would flatten. One that will be
     `sharded` gets none across blocks, whose replay would gather their weights out of turn and keep them.
+    `tracing` opens a tracer for the job's device; by default the copy is of hollow tensors on the CPU.
     """
 
     def __init__(
@@ -44,29 +49,39 @@ class Planner:
         loss: Callable[[Any], torch.Tensor],
         *,
         autocast_dtype: torch.dtype | None = None,
-        cost: CostFunction | None = None,
+        cost: CostFunction | Costs | None = None,
         keeps_gradients: bool = False,
         scratch: Scratch | None = None,
         compiled: bool = False,
         sharded: bool = False,
+        tracing: Callable[[], AbstractContextManager[Tracer]] | None = None,
     ) -> None:
         _check_supported(model)
         self._model = model
         self._blocks = [name for name, _ in repeated_blocks(model)]
-        self._has_own_cost = cost is not None
+        self._has_own_cost = callable(cost)
         self._is_compiled, self._is_sharded = compiled, sharded
         self._solvers: dict[Method, Solver] = {}
         self._found: Survey | str
         # A compiled graph hands over its parameters' gradients all at once, so they pile up in any case.
         keeps_gradients = sharded or (keeps_gradients and not compiled)
-        step = Step(model, inputs, loss, autocast_dtype, keeps_gradients, scratch)
+        step = Step(
+            model,
+            inputs,
+            loss,
+            autocast_dtype,
+            keeps_gradients,
+            tracing or functools.partial(plain_tracing, scratch),
+        )
         try:
             with internals.on_its_own(), warnings.catch_warnings(action="ignore"):
-                self._found = survey(step, set(self._blocks), cost or default_cost)
-        except InputError:
-            raise
+                self._found = survey(
+                    step, set(self._blocks), cost if isinstance(cost, Costs) else Costs(cost or default_cost)
+                )
         except Exception as error:
-            logging.getLogger(__name__).debug("The model does not run on fake tensors.", exc_info=True)
+            if isinstance(error, InputError) and not isinstance(error, UntraceableError):
+                raise
+            logging.getLogger(__name__).debug("The model cannot be traced.", exc_info=True)
             self._found = symbolic.describe_error(error)
 
     def plan(self, method: Method, budget_bytes: int | None = None) -> RecomputePlan:
@@ -82,16 +97,16 @@ class Planner:
         if method not in _METHODS:
             raise InputError(f"there is no recomputation method {method}; {suggest(method, _METHODS)}")
         if isinstance(found := self._found, str):
-            return self._every_block_unseen(found, budget_bytes)
+            return self._every_block(found, budget_bytes)
         used, notes = self._usable(found, method)
         spans, plain_peak = _spans(found, used), found.graph.evaluate(()).peak
         if self._is_sharded:
             spans = {span: each for span, each in spans.items() if not _exceeds_a_block(span, found)}
         chosen: Iterable[Span]
         if budget_bytes is None:
-            chosen = spans if method == "blocks" else self._solve(found.graph, used, spans, None)
+            chosen = spans if method == "blocks" else self._solve(found, used, spans, None)
         else:
-            chosen = () if plain_peak <= budget_bytes else self._solve(found.graph, used, spans, budget_bytes)
+            chosen = () if plain_peak <= budget_bytes else self._solve(found, used, spans, budget_bytes)
         segments = {spans[span]: span for span in sorted(chosen, key=lambda span: (span.start, -span.stop))}
         # A block that is called several times is recomputed at every call.
         calls = (found.blocks.get(segment, [span]) for segment, span in segments.items())
@@ -116,8 +131,9 @@ class Planner:
         )
 
     def _solve(
-        self, graph: Graph, method: Method, spans: Iterable[Span], budget: int | None
+        self, found: Survey, method: Method, spans: Iterable[Span], budget: int | None
     ) -> Iterable[Span]:
+        graph = found.graph
         if method not in self._solvers:
             self._solvers[method] = Solver(graph, spans, nested=not self._is_compiled)
         solver = self._solvers[method]
@@ -125,7 +141,9 @@ class Planner:
             return (solver.cheapest_within(budget) or solver.lowest()).segments
         forward_cost = sum(stage.cost for stage in graph.stages if stage.cost < math.inf)
         forward_flops = sum(stage.flops for stage in graph.stages)
-        return solver.lowest(forward_cost, math.inf if self._has_own_cost else forward_flops).segments
+        return solver.lowest(
+            min(forward_cost, found.most_cost), math.inf if self._has_own_cost else forward_flops
+        ).segments
 
     def _usable(self, found: Survey, method: Method) -> tuple[Method, list[str]]:
         """The method that this model allows, and what the user should know of that."""
@@ -145,8 +163,8 @@ class Planner:
         fallback = f"{reason}, so it falls back to its repeated blocks."
         return "blocks", [fallback] if found.blocks else [fallback, _NO_BLOCKS]
 
-    def _every_block_unseen(self, failure: str, budget_bytes: int | None) -> RecomputePlan:
-        """With no rehearsal to go by, assume that any input, buffer or attribute may be overwritten."""
+    def _every_block(self, failure: str, budget_bytes: int | None) -> RecomputePlan:
+        """With no trace to go by, assume that any input, buffer or attribute may be overwritten."""
         note = (
             f"The model cannot be traced without its data ({failure}), so it falls back to all of its "
             "repeated blocks."

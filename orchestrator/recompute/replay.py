@@ -1,7 +1,8 @@
 """Run a function now without saving for backward, and again in backward exactly as it ran the first time.
 
-torch's checkpoint replays torch's random stream and autocast. This adds the rest of what a forward pass can
-read and change: buffers, attributes, Python's and NumPy's random streams, and inputs overwritten in place.
+A replay sees all that a forward pass can read and change as it was: autocast, random streams, buffers and
+attributes, and inputs that were overwritten in place. This does what torch's checkpoint does and more, at a
+fraction of its time on the host, which decides the step's time wherever a card waits for its next kernel.
 """
 
 from __future__ import annotations
@@ -9,20 +10,46 @@ from __future__ import annotations
 import contextlib
 import copy
 import random
-from collections.abc import Callable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 from orchestrator.recompute import internals
-from orchestrator.recompute.patching import attribute
 
 GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
-
 _ABSENT = object()
+
+
+class State:
+    """The buffers and attributes that a segment changes, by their paths in the module that it belongs to."""
+
+    def __init__(self, paths: Sequence[str] = (), draws_outside_torch: bool = True) -> None:
+        self.draws_outside_torch = draws_outside_torch
+        """False if it runs only torch's own code, which draws from neither Python's nor NumPy's stream."""
+        self._by_owner: dict[tuple[str, ...], list[str]] = {}
+        for path in paths:
+            *owner, name = path.split(".")
+            self._by_owner.setdefault(tuple(owner), []).append(name)
+
+    def capture(self, module: nn.Module) -> list[_Slot]:
+        slots: list[_Slot] = []
+        for path, names in self._by_owner.items():
+            owner = internals.submodule(module, path)
+            if not internals.ignores_its_statistics(owner):
+                stores = ((internals.store_of(owner, name), name) for name in names)
+                slots += [(store, name, _copy(store.get(name, _ABSENT))) for store, name in stores]
+            else:  # any memory will do for a replay to update, and it need not count its batch
+                slots += [(internals.store_of(owner, name), name, None) for name in names]
+        return slots
+
+
+_Slot = tuple[MutableMapping[str, Any], str, Any]
 
 
 def recomputed(
@@ -30,79 +57,180 @@ def recomputed(
     module: nn.Module,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
-    state: Sequence[str],
+    state: State,
     copy_inputs: bool = False,
 ) -> Any:
-    """Call `function(module, *args, **kwargs)`. `state` has the paths in `module` of all that it changes."""
-    # Flat, so that a list which its owner later extends is replayed as it was.
-    leaves, structure = internals.tree_flatten((args, kwargs))
-    first_call = [(args, kwargs)]
-    before: list[_State] = []
+    """Call `function(module, *args, **kwargs)`."""
+    if not torch.compiler.is_dynamo_compiling():
+        return _run_once(function, module, args, kwargs, state, copy_inputs)
 
-    def run(*saved: Any) -> Any:
-        # The compiler traces this once, and recomputes from a graph that has no side effects.
+    def run(*_: Any) -> Any:
+        # The compiler traces this once, and recomputes from a graph that has no side effects. Or it gives up.
         if torch.compiler.is_dynamo_compiling():
-            args, kwargs = first_call[0]
-        elif first_call:
-            args, kwargs = first_call.pop()
-            before.append(_State(module, state).copy())
-        else:
-            args, kwargs = internals.tree_unflatten(_copies(saved) if copy_inputs else saved, structure)
-            with before[0].copy().in_force():
-                return function(module, *args, **kwargs)
-        return function(module, *args, **kwargs)
+            return function(module, *args, **kwargs)
+        return _run_once(function, module, args, kwargs, state, copy_inputs)
 
-    return checkpoint(run, *(_copies(leaves) if copy_inputs else leaves), use_reentrant=False)
+    return checkpoint(run, *internals.tree_flatten((args, kwargs))[0], use_reentrant=False)
+
+
+def _run_once(
+    function: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any, state: State, copy_inputs: bool
+) -> Any:
+    segment = _Segment(function, module, args, kwargs, state, copy_inputs)
+    with saved_tensors_hooks(segment.drop, _unpack):
+        return function(module, *args, **kwargs)
 
 
 @contextlib.contextmanager
 def random_streams_kept() -> Iterator[None]:
-    with _State(nn.Module(), ()).in_force():
+    streams = _Streams(torch.device("cpu"), True)
+    try:
         yield
+    finally:
+        streams.restore()
 
 
-def _copies(values: Sequence[Any]) -> list[Any]:
-    return [value.clone() if isinstance(value, torch.Tensor) else value for value in values]
+class _Dropped:
+    """Stands in autograd's graph for a saved tensor. It has the tensor only from the replay until it is used."""
+
+    __slots__ = ("__weakref__", "segment", "shape", "tensor")
+    segment: _Segment
+    shape: torch.Size
+    tensor: Tensor | None
 
 
-class _State:
-    def __init__(self, module: nn.Module, paths: Sequence[str]) -> None:
-        self._module, self._paths = module, paths
-        self._values = [store.get(name, _ABSENT) for store, name in self._slots()]
-        self._random = random.getstate(), np.random.get_state()
+def _unpack(saved: _Dropped | Tensor) -> Tensor:
+    if isinstance(saved, Tensor):
+        return saved
+    if saved.tensor is None:
+        saved.segment.replay()
+    tensor, saved.tensor = saved.tensor, None
+    if tensor is None or tensor.shape != saved.shape:
+        raise RuntimeError(
+            "a recomputed segment saved other tensors than its forward did; it must run the same each time"
+        )
+    return tensor
 
-    def copy(self) -> _State:
-        other = copy.copy(self)
-        other._values = [_copy(value) for value in self._values]
-        return other
 
-    @contextlib.contextmanager
-    def in_force(self) -> Iterator[None]:
-        """Swaps objects and writes into none, so autograd sees no change in the tensors that it has saved."""
-        current = _State(self._module, self._paths)
-        self._install()
+class _Complete(Exception):
+    """Ends a replay at the last tensor that backward needs."""
+
+
+class _KeepInputs(torch.autograd.Function):
+    """Saves as any operator does: an outer segment drops them, and a change in place is noticed."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, *tensors: Tensor) -> Tensor:
+        ctx.save_for_backward(*tensors)
+        return anchor.detach()
+
+
+_ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
+
+
+class _Segment:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        module: nn.Module,
+        args: Any,
+        kwargs: Any,
+        state: State,
+        copy_inputs: bool,
+    ) -> None:
+        self._function, self._module, self._copy_inputs = function, module, copy_inputs
+        # Flat, so that a list which its owner later extends is replayed as it was.
+        self._structure: Any
+        is_flat = not kwargs and all(isinstance(each, Tensor) for each in args)
+        leaves, self._structure = (args, None) if is_flat else internals.tree_flatten((args, kwargs))
+        tensors = [each for each in leaves if isinstance(each, Tensor)]
+        self._others = [_ABSENT if isinstance(each, Tensor) else each for each in leaves]
+        self._inputs = _KeepInputs.apply(_ANCHOR, *(map(torch.clone, tensors) if copy_inputs else tensors))
+        device = next((each.device for each in tensors if each.is_cuda), _ANCHOR.device)
+        is_autocast = torch.is_autocast_enabled(device.type)
+        self._autocast = device.type, torch.get_autocast_dtype(device.type), is_autocast
+        self._streams, self._slots = _Streams(device, state.draws_outside_torch), state.capture(module)
+        self._dropped: list[weakref.ref[_Dropped]] = []
+
+    def drop(self, tensor: Tensor) -> _Dropped | Tensor:
+        if type(tensor) is nn.Parameter:
+            return tensor
+        dropped = _Dropped()
+        dropped.segment, dropped.shape, dropped.tensor = self, tensor.shape, None
+        self._dropped.append(weakref.ref(dropped))
+        return dropped
+
+    def replay(self) -> None:
+        waiting = self._dropped[::-1]
+
+        def keep(tensor: Tensor) -> None:
+            if type(tensor) is not nn.Parameter:
+                if (dropped := waiting.pop()()) is not None:
+                    dropped.tensor = tensor.detach() if tensor.requires_grad else tensor
+                if not waiting:
+                    raise _Complete
+
+        args, kwargs = self._arguments()
+        is_same = torch.is_autocast_enabled(self._autocast[0]) == self._autocast[2] is False
+        # Swapped and never written into, so autograd sees no change in the tensors that it has saved.
+        now = [(store, name, store.get(name, _ABSENT)) for store, name, _ in self._slots]
+        streams = _Streams(self._streams.device, self._streams.outside_torch is not None)
         try:
-            yield
+            _install([(store, name, _for_replay(store, name, value)) for store, name, value in self._slots])
+            self._streams.restore()
+            with (
+                torch.enable_grad(),
+                contextlib.nullcontext() if is_same else torch.autocast(*self._autocast),
+                saved_tensors_hooks(keep, _unpack),
+            ):
+                self._function(self._module, *args, **kwargs)
+        except _Complete:
+            pass
         finally:
-            current._install()
+            _install(now)
+            streams.restore()
 
-    def _install(self) -> None:
-        for (store, name), value in zip(self._slots(), self._values, strict=True):
-            if value is _ABSENT:
-                store.pop(name, None)
-            else:
-                store[name] = value
-        random.setstate(self._random[0])
-        np.random.set_state(self._random[1])
+    def _arguments(self) -> tuple[Any, Any]:
+        kept = iter(self._inputs.grad_fn.saved_tensors)
+        tensors = (tensor.clone() if self._copy_inputs else tensor for tensor in kept)
+        with torch.enable_grad():
+            leaves = [next(tensors) if each is _ABSENT else each for each in self._others]
+        return (leaves, {}) if self._structure is None else internals.tree_unflatten(leaves, self._structure)
 
-    def _slots(self) -> Iterator[tuple[Any, str]]:
-        for path in self._paths:
-            owner, _, name = path.rpartition(".")
-            yield internals.store_of(attribute(self._module, owner), name), name
+
+class _Streams:
+    """Where the random streams stand."""
+
+    def __init__(self, device: torch.device, outside_torch: bool) -> None:
+        self.device = device
+        cards = [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
+        self._states = [(generator, generator.get_state()) for generator in (torch.default_generator, *cards)]
+        self.outside_torch = (random.getstate(), np.random.get_state()) if outside_torch else None
+
+    def restore(self) -> None:
+        for generator, state in self._states:
+            generator.set_state(state)
+        if self.outside_torch:
+            random.setstate(self.outside_torch[0])
+            np.random.set_state(self.outside_torch[1])
+
+
+def _for_replay(store: MutableMapping[str, Any], name: str, value: Any) -> Any:
+    if value is None and name.startswith("running_") and store.get(name) is not None:
+        return torch.empty_like(store[name])
+    return _copy(value)
+
+
+def _install(slots: Sequence[_Slot]) -> None:
+    for store, name, value in slots:
+        if value is _ABSENT:
+            store.pop(name, None)
+        else:
+            store[name] = value
 
 
 def _copy(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
+    if isinstance(value, Tensor):
         return value.detach().clone().requires_grad_(value.requires_grad)
     if isinstance(value, GENERATORS):
         return copy.deepcopy(value)

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from orchestrator.recompute.cost import CostFunction, checked
+from orchestrator.recompute.cost import Costs
 from orchestrator.recompute.graph import Graph, Span, Stage
 from orchestrator.recompute.timeline import Event, Interval, Timeline
 
@@ -15,7 +15,7 @@ from orchestrator.recompute.timeline import Event, Interval, Timeline
 class Stages:
     """A stage for each interval in which something happens, and a last one that holds the start of backward."""
 
-    def __init__(self, timeline: Timeline, cost: CostFunction) -> None:
+    def __init__(self, timeline: Timeline, costs: Costs) -> None:
         self._intervals = intervals = timeline.intervals
         self._sizes = timeline.sizes
         is_stage = [not interval.is_empty or interval is intervals[-1] for interval in intervals]
@@ -24,14 +24,14 @@ class Stages:
         live = 0
         for interval, counts in zip(intervals, is_stage, strict=True):
             if counts:
-                forward.append(self._forward(interval, cost) | {"live": live})
+                forward.append(self._forward(interval, costs) | {"live": live})
             for event in interval.forward:
                 if event.kind in ("allocate", "free") and event.tensor is not None:
                     live ^= 1 << event.tensor
         # What outlives forward without being saved, as on a custom function's `ctx`, weighs on backward.
         backward = self._backward(Graph(tuple(self._sizes), ()).weight(live))
         stages = (Stage(**ahead, **back) for ahead, back in zip(forward, backward, strict=True))
-        self.graph = Graph(tuple(self._sizes), tuple(stages))
+        self.graph = Graph(tuple(self._sizes), tuple(stages), costs.segment)
 
     def has_work(self, first_mark: int, last_mark: int) -> bool:
         return self._stage_at[first_mark] < self._stage_at[last_mark]
@@ -46,28 +46,28 @@ class Stages:
         inputs &= (1 << self._intervals[first_mark].first_tensor) - 1
         return Span(self._stage_at[first_mark], self._stage_at[last_mark], inputs), bool(inputs & written)
 
-    def _forward(self, interval: Interval, cost: CostFunction) -> dict[str, Any]:
+    def _forward(self, interval: Interval, costs: Costs) -> dict[str, Any]:
         events = interval.forward
         saves = [index for index, event in enumerate(events) if event.kind == "save"]
         tail = events[: saves[-1]] if saves else []
         saved = {event.tensor for event in events if event.kind == "save" and event.tensor is not None}
-        costs = [checked(cost, event.operation) if event.operation else 0 for event in events]
-        flops = [event.operation.flops if event.operation else 0 for event in events]
+        prices = [costs.of(event.kernel, event.module) if event.kernel else 0 for event in events]
+        flops = [event.kernel.flops if event.kernel else 0 for event in events]
         return {
             "saves": sum(1 << tensor for tensor in saved),
             "is_saving": bool(saves),
             "kept_peak": self._peak(events, interval.first_tensor, saved),
             "dropped_peak": self._peak(events, interval.first_tensor, set()),
             "tail_peak": self._peak(tail, interval.first_tensor, saved),
-            "cost": sum(costs),
-            "tail_cost": sum(costs[: len(tail)]),
+            "cost": sum(prices),
+            "tail_cost": sum(prices[: len(tail)]),
             "flops": sum(flops),
             "tail_flops": sum(flops[: len(tail)]),
         }
 
     def _peak(self, events: Sequence[Event], first_tensor: int, saved: set[int]) -> int:
         now = peak = 0
-        for kind, tensor, _ in events:
+        for kind, tensor, *_ in events:
             if kind == "allocate" and tensor is not None:
                 now += self._sizes[tensor]
                 peak = max(peak, now)
@@ -88,7 +88,7 @@ class Stages:
                 and event.tensor >= intervals[0].first_tensor
             )
             entry, peak, released = now, now, 0
-            for kind, tensor, _ in (event for interval in intervals for event in interval.backward):
+            for kind, tensor, *_ in (event for interval in intervals for event in interval.backward):
                 if tensor is None:
                     continue
                 if kind == "release":

@@ -6,15 +6,16 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import torch
 from torch import fx, nn
 
 from orchestrator.recompute import internals, symbolic
-from orchestrator.recompute.cost import CostFunction
+from orchestrator.recompute.cost import Costs
 from orchestrator.recompute.graph import Graph, Span
 from orchestrator.recompute.patching import has_children, join
 from orchestrator.recompute.plan import Segment, Trace
-from orchestrator.recompute.rehearsal import Rehearsal, Step
 from orchestrator.recompute.stages import Stages
+from orchestrator.recompute.step import Step, TracedStep, copy_of, possible_state
 
 _MOST_CUTS = 64
 """A module with more steps than this has its long segments start and stop at its narrowest places only."""
@@ -25,6 +26,8 @@ _SHORT_SEGMENT = 6
 class Survey:
     graph: Graph
     flops: int
+    most_cost: float
+    """What the lowest peak may cost."""
     blocks: dict[Segment, list[Span]]
     """Each repeated block that runs, with a span for each of its calls."""
     steps: dict[Span, Segment]
@@ -34,40 +37,56 @@ class Survey:
     state: tuple[str, ...]
 
 
-def survey(step: Step, blocks: set[str], cost: CostFunction) -> Survey:
-    """Rehearse the model's own code, trace it, and trust the traces only if they run the same operators."""
-    plain, final = Rehearsal(step), Rehearsal(step)
-    plain.run(set(), {}, backward=False)
-    traces, untraced = _trace_modules(final.twin, plain, blocks)
+def survey(step: Step, blocks: set[str], costs: Costs) -> Survey:
+    """Run the model's own code, trace it symbolically, and trust those traces only if they run the same operators."""
+    plain = TracedStep(step, set(), {}, backward=False)
+    model = copy_of(step.model, _on_meta)
+    traces, untraced = _trace_modules(model, plain, blocks)
     try:
-        final.run(blocks, traces, backward=True)
-        is_same = final.timeline.signature == plain.timeline.signature
+        final = TracedStep(step, blocks, traces, backward=True)
+        is_same = final.signature == plain.signature
     except Exception:
         if not traces:
             raise
         is_same = False
     if traces and not is_same:
         traces, untraced = {}, {"": "its traced graph runs other operators than its code does"}
-        final = Rehearsal(step)
-        final.run(blocks, {}, backward=True)
+        final = TracedStep(step, blocks, {}, backward=True)
 
-    stages = Stages(final.timeline, cost)
+    stages = Stages(final.timeline, costs)
     whole = {}
     for name, calls in final.calls.items():
         if name in blocks:
             spans, overwritten = zip(*(stages.span(*call.marks) for call in calls), strict=True)
-            whole[Segment(name, None, name, any(overwritten))] = [
+            whole[Segment(name, None, name, plain.guessed or any(overwritten))] = [
                 span for span in spans if span.start < span.stop
             ]
     steps: dict[Span, Segment] = {}
     for name, traced in traces.items():
         steps = dict(_segments_in(name, traced, final.step_marks[name], stages)) | steps
-    records = {name: traced.record(name, final.twin.get_submodule(name)) for name, traced in traces.items()}
-    return Survey(stages.graph, final.timeline.flops, whole, steps, records, untraced, tuple(plain.state))
+    records = {name: traced.record(name, model.get_submodule(name)) for name, traced in traces.items()}
+    # A branch that was not taken may change any state, and overwrite any input.
+    state = dict.fromkeys([*plain.state, *(possible_state(model) if plain.guessed else ())])
+    kernels = final.timeline.kernels
+    return Survey(
+        stages.graph,
+        sum(each.flops for each in kernels),
+        costs.most_for(kernels),
+        whole,
+        steps,
+        records,
+        untraced,
+        tuple(state),
+    )
+
+
+def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
+    blank = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+    return nn.Parameter(blank, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else blank
 
 
 def _trace_modules(
-    model: nn.Module, plain: Rehearsal, blocks: set[str]
+    model: nn.Module, plain: TracedStep, blocks: set[str]
 ) -> tuple[dict[str, symbolic.Traced], dict[str, str]]:
     """Trace the model, and separately each module that must stay a real call.
 

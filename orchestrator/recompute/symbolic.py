@@ -31,6 +31,7 @@ from torch import fx, nn
 from orchestrator.recompute import internals
 from orchestrator.recompute.patching import Function, current_forward, has_children
 from orchestrator.recompute.plan import Trace
+from orchestrator.tracing.errors import DataDependentError
 
 _TRACED = "..."
 _ENTRY = "target"
@@ -113,12 +114,12 @@ def trace(
 
 def describe_error(error: BaseException) -> str:
     """Its first line, and the line of the model's own code that led to it."""
-    libraries = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1] / "recompute"), "<")
+    libraries = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]), "<")
     frames = [
         each for each in traceback.extract_tb(error.__traceback__) if not each.filename.startswith(libraries)
     ]
     text = f"{type(error).__name__}: {error}".splitlines()[0][:160].rstrip(".: ")
-    if isinstance(error, internals.DATA_DEPENDENT_ERRORS):
+    if isinstance(error, DataDependentError):
         text = "it reads a tensor's values"
     elif isinstance(error, fx.proxy.TraceError):
         text = f"it {'loops over' if 'iterated' in text else 'branches on'} a tensor or its shape"

@@ -1,45 +1,33 @@
-"""Record what one step allocates, saves and computes, on fake tensors."""
+"""One step's trace, cut where segments could start or stop, with what forward saves for backward."""
 
 from __future__ import annotations
 
 import bisect
+import contextlib
 import weakref
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import torch
-from torch.utils.flop_counter import flop_registry
 
 from orchestrator.recompute import internals
-from orchestrator.recompute.cost import Operation
-
-aten = torch.ops.aten
-
-_FLOP_FORMULAS = {
-    aten._scaled_dot_product_flash_attention_for_cpu: flop_registry[aten._scaled_dot_product_flash_attention],
-    aten._scaled_dot_product_flash_attention_for_cpu_backward: flop_registry[
-        aten._scaled_dot_product_flash_attention_backward
-    ],
-}
-
-
-Scratch = Callable[[internals.Op, tuple[Any, ...], Any], int]
-"""From an operator, its arguments and its results: the bytes that its kernel holds only while it runs."""
+from orchestrator.tracing.operators import Kernel, Operator
+from orchestrator.tracing.trace import Kind, Trace
+from orchestrator.tracing.tracer import Position, Tracer
 
 
 class Event(NamedTuple):
     kind: Literal["allocate", "free", "save", "release", "compute"]
     tensor: int | None = None
     """Its index in `Timeline.sizes`; None for a weight."""
-    operation: Operation | None = None
+    kernel: Kernel | None = None
+    module: str = ""
 
 
 @dataclass
 class Interval:
     """What happens from one mark to the next, and in the backward of that. Sets of tensors are bit masks."""
 
-    first_node: int
     first_tensor: int
     reads: int = 0
     writes: int = 0
@@ -51,117 +39,138 @@ class Interval:
         return not self.writes and all(event.kind == "free" for event in self.forward)
 
 
-class Timeline(internals.DispatchMode):
-    """While active, it stands in for saved tensors too, so a tensor is freed when forward lets go of it."""
+class Note(NamedTuple):
+    position: Position
+    kind: Literal["mark", "module", "save", "release", "backward"]
+    value: Any
 
-    def __init__(self, as_fake: Callable[[torch.Tensor], torch.Tensor], scratch: Scratch | None) -> None:
-        super().__init__()
-        self.sizes: list[int] = []
-        self.intervals = [Interval(0, 0)]
-        self.module = ""
-        self.signature: list[Any] = []
-        """Equal for two forward passes that run the same operators on the same tensors."""
-        self.written_storages: set[int] = set()
-        self.flops = 0
-        self._as_fake, self._scratch = as_fake, scratch
-        self._indices: dict[int, int] = {}
-        self._events = self.intervals[0].forward
-        self._backward_at: int | None = None
-        self._sum: tuple[int | None, int] | None = None
-        self._is_paused = False
 
-    def add_inputs(self, inputs: Any) -> None:
+class Notes:
+    """What a trace does not show. Saved tensors are dropped, so that each is freed when forward lets go of it."""
+
+    def __init__(self, tracer: Tracer, inputs: Any) -> None:
+        self.notes: list[Note] = []
+        self.inputs = set(self._allocations(tracer, inputs))
         """They are resident, and so weigh nothing, but a segment must know if they are overwritten."""
-        for tensor in internals.tensors_in(inputs):
-            self._allocate(tensor, 0)
+        self.stand_ins: set[int] = set()
+        self.start = tracer.position()
+        self._tracer = tracer
+        self._first_nodes = [0]
+        self._in_backward = False
 
     def mark(self, *inputs: Any) -> int:
         """Note a place where a segment could start or stop, and return its number."""
-        if self._backward_at is None:
-            self.intervals.append(Interval(internals.next_node_number(), len(self.sizes), self._mask(inputs)))
-            self._events = self.intervals[-1].forward
-        return len(self.intervals) - 1
+        if not self._in_backward:
+            self._first_nodes.append(internals.next_node_number())
+            self.add("mark", self._allocations(self._tracer, inputs))
+        return len(self._first_nodes) - 1
 
-    def start_backward(self) -> None:
-        self._backward_at = self.mark()
-        self._events = self.intervals[-1].backward
+    def add(self, kind: Any, value: Any) -> None:
+        self.notes.append(Note(self._tracer.position(), kind, value))
 
-    def finish(self) -> None:
-        self._events = []
-
-    def saving(self) -> torch.autograd.graph.saved_tensors_hooks:
+    def saving(self) -> contextlib.AbstractContextManager[None]:
         return torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack)
 
-    def __torch_dispatch__(self, op: internals.Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self._is_paused or op.namespace == "prim" or op is aten.lift_fresh.default:
-            return op(*args, **kwargs or {})
-        args, kwargs = internals.tree_map_only(torch.Tensor, self._as_fake, (args, kwargs or {}))
-        self._follow_backward()
-        result = op(*args, **kwargs)
-        inputs, outputs = internals.tensors_in((args, kwargs)), internals.tensors_in(result)
-        written = internals.tensors_in(list(internals.written_arguments(op, args, kwargs)))
-        known = set(map(storage_id, inputs))
-        new = [each for each in outputs if each.layout is torch.strided and storage_id(each) not in known]
-        is_sum = op is aten.add.Tensor and self._backward_at is not None and _size(args[0]) == _size(result)
-        self._sum = (self._index(args[0]), len(self._events)) if is_sum else None
-        for tensor in new:
-            self._allocate(tensor, tensor.untyped_storage().nbytes())
-        if self._scratch and (new or written) and (size := self._scratch(op, args, result)):
-            self._events += [Event("allocate", len(self.sizes)), Event("free", len(self.sizes))]
-            self.sizes.append(size)
-        formula = _FLOP_FORMULAS.get(op.overloadpacket) or flop_registry.get(op.overloadpacket)
-        flops = int(formula(*args, **kwargs, out_val=result)) if formula else 0
-        self.flops += flops
-        if self._backward_at is None and (new or written):
-            moved = sum(map(_size, inputs + outputs))
-            operation = Operation(op.overloadpacket.__name__, self.module, flops, moved)
-            self._events.append(Event("compute", operation=operation))
-            self.signature.append((op, [(self._index(t), t.shape, t.dtype) for t in inputs + outputs]))
-            self.written_storages.update(map(storage_id, written))
-            self.intervals[-1].reads |= self._mask(inputs)
-            self.intervals[-1].writes |= self._mask(written)
-        return result
+    def start_backward(self, loss: torch.Tensor) -> None:
+        """Each autograd node will say in which interval forward made it."""
+        self.add("backward", self.mark())
+        self._in_backward = True
+        for number, node in internals.nodes_behind(loss):
+            made_in = bisect.bisect_right(self._first_nodes, number) - 1
+            node.register_prehook(lambda _, made_in=made_in: self.add("backward", made_in))
 
-    def _follow_backward(self) -> None:
-        """Move on to the interval whose forward made the autograd node that is running."""
-        if self._backward_at is not None and (node := internals.running_node_number()) is not None:
-            made_in = bisect.bisect_right(self.intervals, node, key=lambda interval: interval.first_node) - 1
-            self._backward_at = min(self._backward_at, made_in)
-            self._events = self.intervals[self._backward_at].backward
-
-    def _allocate(self, tensor: torch.Tensor, size: int) -> None:
-        key = storage_id(tensor)
-        if key not in self._indices:
-            self._indices[key] = len(self.sizes)
-            self._events.append(Event("allocate", len(self.sizes)))
-            self.sizes.append(size)
-            weakref.finalize(tensor.untyped_storage(), self._free, key).atexit = False
-
-    def _free(self, key: int) -> None:
-        event = Event("free", self._indices.pop(key))
-        # Autograd adds to a gradient in place if nothing else holds it, but never under a dispatch mode.
-        is_addend = self._sum is not None and self._sum[0] == event.tensor
-        self._events.insert(self._sum[1] if self._sum and is_addend else len(self._events), event)
-
-    def _pack(self, tensor: torch.Tensor) -> _Saved:
-        saved, index = _Saved(tensor.shape, tensor.stride(), tensor.dtype), self._index(tensor)
-        self._events.append(Event("save", index))
-        weakref.finalize(saved, lambda: self._events.append(Event("release", index))).atexit = False
+    def _pack(self, tensor: torch.Tensor) -> Any:
+        allocation = self._tracer.allocation_of(tensor)
+        self.add("save", allocation)
+        if allocation is None or allocation < self.start.allocations:
+            return tensor.detach()
+        saved = _Saved(tensor.shape, tensor.stride(), tensor.dtype)
+        weakref.finalize(saved, self.add, "release", allocation).atexit = False
         return saved
 
-    def _unpack(self, saved: _Saved) -> torch.Tensor:
-        self._is_paused = True
-        try:
-            return torch.empty_strided(saved.shape, saved.stride, dtype=saved.dtype)
-        finally:
-            self._is_paused = False
+    def _unpack(self, saved: Any) -> torch.Tensor:
+        if isinstance(saved, torch.Tensor):
+            return saved
+        tensor = self._tracer.blank(saved.shape, saved.stride, saved.dtype)
+        self.stand_ins.update(self._allocations(self._tracer, tensor))
+        return tensor
 
-    def _index(self, tensor: torch.Tensor) -> int | None:
-        return self._indices.get(storage_id(tensor))
+    @staticmethod
+    def _allocations(tracer: Tracer, values: Any) -> list[int]:
+        return [each for each in map(tracer.allocation_of, internals.tensors_in(values)) if each is not None]
 
-    def _mask(self, values: Any) -> int:
-        indices = set(map(self._index, internals.tensors_in(values)))
-        return sum(1 << index for index in indices if index is not None)
+
+class Timeline:
+    def __init__(self, trace: Trace, notes: Notes) -> None:
+        self.sizes = [0] * len(notes.inputs)
+        self.intervals = [Interval(0, forward=[Event("allocate", index) for index in range(len(self.sizes))])]
+        self.signature: list[Any] = []
+        """Equal for two forward passes that run the same operators on the same tensors."""
+        self.written: set[int] = set()
+        """The allocations that forward changes in place."""
+        self.kernels = [operator.kernel for operator in trace.operators[notes.start.operators :]]
+        self._trace, self._notes = trace, notes
+        self._indices = {allocation: index for index, allocation in enumerate(sorted(notes.inputs))}
+        self._events, self._module = self.intervals[0].forward, ""
+        self._backward_at: int | None = None
+        self._makers = {allocation: ~index for allocation, index in self._indices.items()}
+        self._passed, _, self._computed = notes.start
+        for note in notes.notes:
+            self._advance(note)
+            self._take(note)
+        self._pass_events(len(trace.events))
+
+    def _advance(self, note: Note) -> None:
+        operators, stop = self._trace.operators, note.position.operators
+        # On a card, an operator saves its own result before it has been recorded.
+        if note.kind == "save" and stop < len(operators) and operators[stop].start <= note.position.events:
+            stop += note.value in operators[stop].results
+        for operator in operators[self._computed : stop]:
+            self._pass_events(min(operator.stop, note.position.events))
+            if self._backward_at is None and operator.kernel.outputs + operator.kernel.inputs:
+                self._compute(operator)
+        self._computed = max(self._computed, stop)
+        self._pass_events(note.position.events)
+
+    def _take(self, note: Note) -> None:
+        if note.kind == "mark":
+            self.intervals.append(Interval(len(self.sizes), self._mask(note.value)))
+            self._events = self.intervals[-1].forward
+        elif note.kind == "module":
+            self._module = note.value
+        elif note.kind == "backward":
+            self._backward_at = (
+                note.value if self._backward_at is None else min(self._backward_at, note.value)
+            )
+            self._events = self.intervals[self._backward_at].backward
+        else:
+            self._events.append(Event(note.kind, self._indices.get(note.value)))
+
+    def _pass_events(self, stop: int) -> None:
+        for event in self._trace.events[self._passed : stop]:
+            if (
+                event >= 0
+                and event not in self._notes.stand_ins
+                and self._trace.kinds[event] is not Kind.CUBLAS
+            ):
+                self._indices[event] = len(self.sizes)
+                self.sizes.append(self._trace.sizes[event])
+                self._events.append(Event("allocate", self._indices[event]))
+            elif ~event in self._indices:
+                self._events.append(Event("free", self._indices[~event]))
+        self._passed = max(self._passed, stop)
+
+    def _compute(self, operator: Operator) -> None:
+        self._events.append(Event("compute", None, operator.kernel, self._module))
+        # Scratch differs between two traces, where a library keeps a plan, so inputs go by what made them.
+        self.signature.append((operator.kernel, [self._makers.get(each) for each in operator.reads]))
+        self._makers.update(dict.fromkeys(operator.results, len(self.signature)))
+        self.written.update(operator.writes)
+        self.intervals[-1].reads |= self._mask(operator.reads)
+        self.intervals[-1].writes |= self._mask(operator.writes)
+
+    def _mask(self, allocations: Any) -> int:
+        return sum(1 << index for index in set(map(self._indices.get, allocations)) if index is not None)
 
 
 @dataclass(frozen=True)
@@ -169,11 +178,3 @@ class _Saved:
     shape: torch.Size
     stride: tuple[int, ...]
     dtype: torch.dtype
-
-
-def _size(tensor: torch.Tensor) -> int:
-    return tensor.numel() * tensor.itemsize
-
-
-def storage_id(tensor: torch.Tensor) -> int:
-    return id(tensor.untyped_storage() if tensor.layout is torch.strided else tensor)

@@ -11,7 +11,7 @@ from orchestrator.predict.plan import Plan
 from orchestrator.report.advice import script_advice
 from orchestrator.report.labels import labels, printable, title
 from orchestrator.report.tables import Column, print_table
-from orchestrator.units import format_bytes
+from orchestrator.units import format_bytes, format_seconds
 
 _STYLES = {"fits": "bold green", "tight": "bold yellow", "oom": "bold red"}
 _ENGINES = {"emulated": "an emulated card", "card": "this machine's card", "hollow": "hollow tensors"}
@@ -106,6 +106,8 @@ def _largest_batch(plan: Plan) -> Iterator[Text]:
         yield Text(f"The largest batch is {plan.max_batch_size}.{slope}")
     elif plan.max_batch_size == 0:
         yield Text("No batch size fits.")
+    if plan.step_seconds:
+        yield Text(f"A step takes about {format_seconds(plan.step_seconds)}, if the data keeps up.")
     if plan.extra_flops_ratio:
         yield Text(f"Recomputation adds {plan.extra_flops_ratio:.1%} to the FLOPs.")
 
@@ -121,6 +123,7 @@ def _show_table(console: Console, plans: Sequence[Plan]) -> None:
         _sizes("device", (plan.device_bytes if plan.config["device"] == "cuda" else None for plan in plans)),
         _sizes("capacity", (plan.capacity_bytes for plan in plans), spare=1),
         Column("largest batch", largest),
+        Column("step", [format_seconds(plan.step_seconds) for plan in plans]),
         Column("FLOPs", flops, spare=2),
     ]
     print_table(console, columns)
@@ -140,7 +143,7 @@ def _advice(plan: Plan) -> Iterator[Text]:
         for fix in fixes:
             yield Text(f"  {' '.join(fix.overrides)}", "cyan")
             size = format_bytes(fix.needed_bytes or fix.device_bytes)
-            yield Text(f"      {size} ({fix.verdict}), {fix.extra_flops_ratio:+.1%} FLOPs. {fix.why}")
+            yield Text(f"      {size} ({fix.verdict}), {fix.extra_time_ratio:+.0%} time. {fix.why}")
     yield from map(Text, script_advice(plan))
     if plan.verdict == "oom" and not plan.fixes and not plan.config.get("script"):
         yield Text("No fix keeps this batch. Use more ranks, more memory or a smaller batch_size.")

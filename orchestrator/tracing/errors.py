@@ -12,7 +12,7 @@ from orchestrator import processes
 from orchestrator.errors import InputError
 
 _NOT_THE_JOB = re.compile(
-    r"^<|/(torch|orchestrator/tracing|orchestrator/script|ctypes)/|/(contextlib|runpy)\.py$"
+    r"^<|/(torch|orchestrator/(tracing|script|recompute)|ctypes)/|/(contextlib|runpy)\.py$"
 )
 _DUMPED_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 
@@ -25,11 +25,15 @@ class UntraceableError(InputError):
         self.reason = reason
 
     def __reduce__(self) -> tuple[type[UntraceableError], tuple[str]]:
-        return UntraceableError, (self.reason,)
+        return type(self), (self.reason,)
 
     @classmethod
     def at(cls, place: str, reason: str) -> UntraceableError:
         return cls(f"cannot predict past {place}: {reason}")
+
+
+class DataDependentError(UntraceableError):
+    """It needs values that hollow tensors do not have."""
 
 
 def caller(stack: Sequence[traceback.FrameSummary]) -> str:

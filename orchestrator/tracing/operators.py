@@ -32,6 +32,7 @@ class Kernel:
     """As torch counts them: 0 for all but convolutions, matrix products and attention."""
     batch_effect: str | None = None
     """The kind of layer, if its results depend on how the batch is sliced."""
+    is_causal: bool = False
 
     @property
     def bytes(self) -> int:
@@ -56,3 +57,5 @@ class Collective(NamedTuple):
     ranks: tuple[int, ...]
     after: int
     """How many operators came before it."""
+    overlaps: bool = False
+    """Whether kernels go on beside it, as they do beside DDP's and FSDP's."""

@@ -204,7 +204,7 @@ class _Collectives:
             at = next(index for index, each in enumerate(arguments) if isinstance(each, torch.ScriptObject))
             ranks = tuple(dist.get_process_group_ranks(dist.ProcessGroup.unbox(arguments[at])))
             tensors = [leaves(each, Tensor, []) for each in arguments[:at]]
-            if any(tensor.is_cuda for group in tensors for tensor in group):
+            if any(tensor.device.type == self._tracer.device.type for group in tensors for tensor in group):
                 self._record(collective.__name__, tensors, ranks, arguments[at + 1 :])
             with torch.no_grad():
                 collective(ranks, *tensors, *arguments[at + 1 :])
@@ -220,8 +220,13 @@ class _Collectives:
         size = max(sum(tensor.numel() * tensor.itemsize for tensor in group) for group in tensors)
         if name in ("send", "receive"):
             ranks = tuple(sorted((dist.get_rank(), ranks[options[0]])))
+        # DDP and FSDP send flat buffers. Tensor parallelism sends activations, which the next kernel needs.
+        is_flat = name not in ("broadcast", "barrier") and all(
+            each.dim() == 1 for group in tensors for each in group
+        )
+        after = self._tracer.position().operators
         self._tracer.trace.collectives.append(
-            Collective(name, size, ranks, self._tracer.position().operators)
+            Collective(name, size, ranks, after, is_flat or name in ("send", "receive"))
         )
 
 

@@ -61,6 +61,10 @@ class Trace:
     """Whether the job itself turned on expandable segments."""
     operators: list[Operator] = field(default_factory=list)
     collectives: list[Collective] = field(default_factory=list)
+    skipped_slices: int = 0
+    """How many more micro-batches a real step has, each like the second."""
+    tf32: tuple[bool, bool] = (False, False)
+    """Whether it is allowed for matrix products, and for convolutions."""
     rank: int = 0
     engine: Engine = "hollow"
     host_bytes: int | None = None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -33,6 +33,8 @@ class Position(NamedTuple):
 
 
 class Tracer(abc.ABC):
+    device: torch.device
+
     def __init__(self) -> None:
         self.trace = Trace(spans=[Span(0, "setup", 0)])
         self.setup_kind = Kind.PARAMETERS
@@ -43,6 +45,18 @@ class Tracer(abc.ABC):
 
     @abc.abstractmethod
     def allocation_of(self, tensor: torch.Tensor) -> int | None: ...
+
+    @abc.abstractmethod
+    def blank(self, shape: Sequence[int], stride: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        """A tensor of unknown values."""
+
+    def like(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A stand-in on the device. Whole numbers keep their values, since code reads masks and positions."""
+        if tensor.is_floating_point() or tensor.is_complex():
+            return self.blank(tensor.shape, tensor.stride(), tensor.dtype)
+        if type(tensor) is torch.Tensor and not tensor.is_meta:
+            return tensor.to(self.device, copy=True)
+        return torch.ones(tensor.shape, dtype=tensor.dtype, device=self.device)
 
     @abc.abstractmethod
     def _stop(self) -> None:

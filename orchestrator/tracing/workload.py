@@ -11,11 +11,14 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, SupportsFloat
 
+import torch
+import torch.distributed as dist
 from torch import nn
 
 from orchestrator.recompute.plan import RecomputePlan
 from orchestrator.script.patches import Patches
 from orchestrator.spec import Spec
+from orchestrator.tracing import peers
 from orchestrator.tracing.errors import explained
 from orchestrator.tracing.hollow import internals
 from orchestrator.tracing.samples import Census, Sample, Samples
@@ -23,7 +26,7 @@ from orchestrator.tracing.trace import Kind, Trace
 from orchestrator.tracing.tracer import Tracer
 from orchestrator.train import loop
 from orchestrator.train.batches import Batch, map_tensors
-from orchestrator.train.build import Training
+from orchestrator.train.build import Training, build_model
 from orchestrator.train.workload import Workload, load_workload
 
 # A first, a middle and a last micro-batch are all the kinds that there are.
@@ -53,22 +56,45 @@ class WorkloadSource(abc.ABC):
             batch_size=spec.batch_size // spec.accumulate * slices,
             eval=dataclasses.replace(spec.eval, every=min(steps, 2) if evaluates else None, batches=1),
         )
-        with explained(), self._tracing(spec) as tracer, Patches() as patches:
+        with explained(), self.tracing(spec) as tracer, Patches() as patches:
             tracer.label_buckets(patches)
+            if spec.world_size > 1 or spec.parallel.name != "ddp" or spec.optimizer.name == "algoperf":
+                peers.stand_in(patches, tracer, peers.Mailbox())
+                dist.init_process_group(
+                    "nccl" if tracer.device.type == "cuda" else "gloo", rank=0, world_size=spec.world_size
+                )
+                patches.callback(dist.destroy_process_group)
             training = self._build(short, spec.batch_per_rank, tracer, recompute)
             observer = _Observer(tracer, training)
             with tracer.making(Kind.OPTIMIZER):
                 take_step = _step_function(training, observer)
             loop.train(training, observer, range(1, steps + 1), observer, take_step)
             trace = tracer.finish()
+        trace.skipped_slices, trace.tf32 = (
+            spec.accumulate - slices,
+            (spec.precision.tf32, spec.precision.tf32),
+        )
         self._forget_model()
         if not self.samples.is_regular:
             trace.note("The batches have no fixed shapes. The plan holds for the largest of the first few.")
         return [trace]
 
+    def model_and_batch(self, spec: Spec) -> tuple[nn.Module, Any, Callable[[Any], torch.Tensor]]:
+        """For the planner of recomputation, which copies them: the bare model, one micro-batch and its loss."""
+        workload, dtype = self._workload, getattr(torch, spec.precision.parameters)
+        with explained(), self.tracing(spec) as tracer:
+            model = build_model(spec, workload, torch.device("cpu"))
+            inputs, targets = self._sample(spec.batch_per_rank // spec.accumulate).batch
+            inputs = map_tensors(
+                lambda x: x.to(dtype) if x.is_floating_point() and dtype != torch.float32 else x, inputs
+            )
+            targets = map_tensors(tracer.like, targets)
+        self._forget_model()
+        return model, inputs, lambda outputs: workload.loss(outputs, targets)
+
     @abc.abstractmethod
-    def _tracing(self, spec: Spec) -> contextlib.AbstractContextManager[Tracer]:
-        """A new tracer, and a process group if the spec needs one."""
+    def tracing(self, spec: Spec) -> contextlib.AbstractContextManager[Tracer]:
+        """A new tracer, for as long as the block lasts."""
 
     @abc.abstractmethod
     def _build(self, spec: Spec, whole: int, tracer: Any, recompute: RecomputePlan | None) -> Training:

@@ -124,7 +124,7 @@ def test_fixes_are_verified_sorted_and_marked(forecaster, spec, exact, inexact):
     assert plan.verdict == "oom"
     assert exact <= {fix.overrides[0] for fix in plan.fixes if not fix.changes_numbers}
     assert inexact <= {fix.overrides[0] for fix in plan.fixes if fix.changes_numbers}
-    assert plan.fixes == sorted(plan.fixes, key=lambda fix: fix.extra_flops_ratio)
+    assert plan.fixes == sorted(plan.fixes, key=lambda fix: fix.extra_time_ratio)
     for fix in plan.fixes:
         fixed = forecaster.plan(spec.changed(fix.changes), False, False)
         assert (fixed.verdict, fixed.device_bytes) == (fix.verdict, fix.device_bytes)

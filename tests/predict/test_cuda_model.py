@@ -72,7 +72,7 @@ def test_autocast_keeps_the_signature_that_dynamo_reads():
 def test_grouped_query_attention_has_the_flops_of_its_query_heads():
     query, shared = Operand((2, 8, 16, 4), (0,) * 4, 2), Operand((2, 2, 16, 4), (0,) * 4, 2)
     assert (
-        describe("_scaled_dot_product_flash_attention", [query, shared, shared], []).flops
+        describe("_scaled_dot_product_flash_attention", [query, shared, shared], [query]).flops
         == 4 * 2 * 8 * 16 * 16 * 4
     )
 
@@ -153,7 +153,7 @@ def test_the_gelu_variant_gets_a_cheap_fix_that_keeps_its_batch():
     )
     assert plan.verdict == "oom"
     assert 512 <= plan.max_batch_size < 1024
-    best = plan.fixes[0]
+    best = next(fix for fix in plan.fixes if not fix.changes_numbers)
     assert best.overrides[0].startswith("recompute=")
     assert (
         best.extra_flops_ratio < 0.1 and not best.changes_numbers and best.device_bytes < plan.capacity_bytes

@@ -7,15 +7,11 @@ from torch import nn
 from orchestrator.recompute import internals
 from tests.recompute.models import ReversedGradient
 
-aten = torch.ops.aten
 
-
-def test_backward_runs_a_node_under_the_number_that_forward_gave_it():
-    number, seen = internals.next_node_number(), []
-    result = torch.ones((), requires_grad=True).sin()
-    result.grad_fn.register_prehook(lambda _: seen.append(internals.running_node_number()))
-    result.backward()
-    assert seen == [number] and internals.running_node_number() is None
+def test_a_node_has_the_number_that_forward_gave_it():
+    number = internals.next_node_number()
+    result = torch.ones((), requires_grad=True).sin().cos()
+    assert [each for each, _ in internals.nodes_behind(result)] == [number + 1, number]
 
 
 def test_a_custom_function_takes_a_number_even_without_tensors():
@@ -24,14 +20,13 @@ def test_a_custom_function_takes_a_number_even_without_tensors():
     assert internals.next_node_number() == number + 1
 
 
-def test_written_arguments():
-    def written(op, *args):
-        return list(internals.written_arguments(op, args, {}))
-
-    assert written(aten.add_.Tensor, "a", "b") == ["a"]
-    assert written(aten.add.Tensor, "a", "b") == []
-    assert written(aten.native_batch_norm.default, "x", "w", "b", "mean", "var", True) == ["mean", "var"]
-    assert written(aten.native_batch_norm.default, "x", "w", "b", "mean", "var", False) == []
+def test_batch_norm_in_training_gives_the_same_whatever_its_statistics():
+    layer, inputs = nn.BatchNorm1d(4), torch.randn(8, 4)
+    expected = layer(inputs)
+    layer.running_mean.fill_(torch.nan)
+    layer.num_batches_tracked = None
+    assert internals.ignores_its_statistics(layer) and torch.equal(layer(inputs), expected)
+    assert not internals.ignores_its_statistics(layer.eval())
 
 
 @pytest.mark.parametrize("kind", ["forward_pre", "forward", "full_backward_pre", "full_backward"])

@@ -31,6 +31,12 @@ class Card:
     context: int | None = None
     memory: int = 80 * GIB
     name: str = "a100"
+    fp32_tflops: float = 19.5
+    fp16_tflops: float = 312
+    memory_bandwidth: float = 2039e9
+    host_bandwidth: float = 25e9
+    link_bandwidth: float = 300e9
+    network_bandwidth: float = 25e9
 
     @classmethod
     def of(cls, gpu: GpuSpec) -> Card:
@@ -80,6 +86,10 @@ class Card:
             *(self.memory, self.l2_cache, self.bare_context, int(is_planning)),
         )
         return {"ORCHESTRATOR_CARD": " ".join(map(str, (*figures, f"NVIDIA {self.name.upper()} (emulated)")))}
+
+
+CPU = Card(0, fp32_tflops=0.1, memory_bandwidth=10e9, link_bandwidth=2e9, network_bandwidth=1e9)
+"""One core, roughly. It serves only to put a CPU job's fixes in order."""
 
 
 @functools.cache

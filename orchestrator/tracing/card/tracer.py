@@ -9,7 +9,7 @@ import gc
 import json
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +44,7 @@ class CardTracer(Tracer):
     def __init__(self, engine: Engine, rank: int) -> None:
         super().__init__()
         self.trace.engine, self.trace.rank = engine, rank
+        self.device = torch.device("cuda", torch.cuda.current_device())
         self._recorder = _installed()
         guesses.made.clear()
         self._recorder.recorder_start()
@@ -63,6 +64,12 @@ class CardTracer(Tracer):
             return None
         return None if (allocation := self._recorder.recorder_allocation_at(address)) < 0 else allocation
 
+    def blank(self, shape: Sequence[int], stride: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        tensor = torch.empty_strided(shape, stride, dtype=dtype, device=self.device)
+        if self.trace.engine == "card":  # a real kernel would take stale bytes for an index
+            tensor.as_strided((tensor.untyped_storage().nbytes() // dtype.itemsize,), (1,)).zero_()
+        return tensor
+
     def add_launch(self, tensors: list[torch.Tensor]) -> None:
         operands = [
             {"shape": each.shape, "stride": each.stride(), "itemsize": each.itemsize} for each in tensors
@@ -77,6 +84,7 @@ class CardTracer(Tracer):
             bool(recorded["is_expandable"]),
             recorded["host_bytes"] + emulation.counter("pinned_bytes"),
         )
+        trace.tf32 = _allows_tf32("cuda.matmul"), _allows_tf32("cudnn.conv")
         known = [kernels.describe(*signature) for signature in recorded["signatures"]]
         for signature, start, stop, reads, writes, *used in recorded["operators"]:
             parts = used[:reads], used[reads : reads + writes], used[reads + writes :]
@@ -139,6 +147,16 @@ def _installed() -> ctypes.CDLL:
     torch.cuda.init()
     recorder().recorder_install(guesses.report)
     return recorder()
+
+
+def _allows_tf32(section: str) -> bool:
+    library, operation = section.split(".")
+    backend = getattr(torch.backends, library)
+    if hasattr(
+        torch.backends, "fp32_precision"
+    ):  # since torch 2.9, whose older flags raise once this is used
+        return bool(getattr(backend, operation).fp32_precision == "tf32")
+    return bool(getattr(backend, operation, backend).allow_tf32)
 
 
 def _operand(fields: dict[str, Any]) -> Any:

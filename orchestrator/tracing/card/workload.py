@@ -6,12 +6,10 @@ import contextlib
 from collections.abc import Iterator
 
 import torch
-import torch.distributed as dist
 from torch._functorch import config
 
 from orchestrator.recompute.plan import RecomputePlan
 from orchestrator.spec import Spec
-from orchestrator.tracing import peers
 from orchestrator.tracing.card import compiled
 from orchestrator.tracing.card.tracer import CardTracer, tracing
 from orchestrator.tracing.errors import UntraceableError
@@ -26,7 +24,7 @@ class CardWorkload(WorkloadSource):
         self._engine = engine
 
     @contextlib.contextmanager
-    def _tracing(self, spec: Spec) -> Iterator[CardTracer]:
+    def tracing(self, spec: Spec) -> Iterator[CardTracer]:
         if spec.compile.wrapper:
             raise UntraceableError.at(
                 f"compile={spec.compile.name}", "it allocates outside torch's allocator"
@@ -36,10 +34,6 @@ class CardWorkload(WorkloadSource):
             patches.enter_context(config.patch(activation_memory_budget=config.activation_memory_budget))
             if spec.compile.backend:
                 patches.enter_context(compiled.untuned())
-            if spec.world_size > 1 or spec.parallel.name != "ddp" or spec.optimizer.name == "algoperf":
-                peers.stand_in(patches, tracer, peers.Mailbox())
-                dist.init_process_group("nccl", rank=0, world_size=spec.world_size)
-                patches.callback(dist.destroy_process_group)
             yield tracer
 
     def _build(self, spec: Spec, whole: int, tracer: CardTracer, recompute: RecomputePlan | None) -> Training:

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch._C import DispatchKey
 from torch._ops import OpOverload as Op
 from torch.utils._python_dispatch import TorchDispatchMode as DispatchMode
@@ -97,15 +96,3 @@ def replaced_kernels(key: str, kernels: Mapping[str, Callable[..., Any] | None])
                     name, torch._disable_dynamo(kernel) if kernel else torch.library.fallthrough_kernel, key
                 )
         yield
-
-
-@contextlib.contextmanager
-def lone_rank(world_size: int) -> Iterator[None]:
-    """Be rank 0 of a process group whose other ranks do not exist."""
-    from torch.testing._internal.distributed.fake_pg import FakeStore
-
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=world_size)
-    try:
-        yield
-    finally:
-        dist.destroy_process_group()

@@ -12,7 +12,7 @@ from unittest import mock
 
 import torch
 
-from orchestrator.tracing.errors import UntraceableError, caller
+from orchestrator.tracing.errors import DataDependentError, UntraceableError, caller
 from orchestrator.tracing.hollow import internals, storages
 from orchestrator.tracing.hollow.storages import Contents
 from orchestrator.tracing.trace import Trace
@@ -44,12 +44,14 @@ def read(
             f"{place} reads a value with `item`. The plan gave it NaN, and holds if that changes no shape."
         )
         return math.nan
-    raise untraceable(name, "it reads values that depend on the data")
+    raise untraceable(name, "it reads values that depend on the data", DataDependentError)
 
 
 def require_known(operation: str, contents: Contents) -> None:
     if contents is not Contents.KNOWN:
-        raise untraceable(operation.partition(".")[0], "the shape of its result depends on the data")
+        raise untraceable(
+            operation.partition(".")[0], "the shape of its result depends on the data", DataDependentError
+        )
 
 
 def as_positions(indices: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
@@ -95,5 +97,7 @@ def _one_hot(labels: torch.Tensor, classes: int = -1) -> torch.Tensor:
     return labels.new_zeros((*labels.shape, width)).scatter_(-1, labels.unsqueeze(-1), 1)
 
 
-def untraceable(operation: str, reason: str) -> UntraceableError:
-    return UntraceableError.at(f"`{operation}` at {caller(traceback.extract_stack())}", reason)
+def untraceable(
+    operation: str, reason: str, kind: type[UntraceableError] = UntraceableError
+) -> UntraceableError:
+    return kind.at(f"`{operation}` at {caller(traceback.extract_stack())}", reason)

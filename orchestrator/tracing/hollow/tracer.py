@@ -9,8 +9,9 @@ from __future__ import annotations
 import contextlib
 import sys
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
+from unittest import mock
 
 import torch
 
@@ -27,14 +28,36 @@ aten = torch.ops.aten
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
 
+Scratch = Callable[[Op, tuple[Any, ...], Any], int]
+"""From an operator, its arguments and its results: the bytes that its kernel holds only while it runs."""
+
+
 class Kernels(Protocol):
     """What a device's kernels allocate besides their results."""
 
     def add_scratch(self, trace: Trace, op: Op, args: tuple[Any, ...], results: Any) -> None: ...
 
 
+class _ScratchRule:
+    def __init__(self, rule: Scratch | None) -> None:
+        self._rule = rule
+
+    def add_scratch(self, trace: Trace, op: Op, args: tuple[Any, ...], results: Any) -> None:
+        if self._rule and (size := self._rule(op, args, results)):
+            trace.borrow(size, Kind.SCRATCH)
+
+
+@contextlib.contextmanager
+def plain_tracing(scratch: Scratch | None = None) -> Iterator[HollowTracer]:
+    """For a device of which nothing is known but `scratch`."""
+    tracer = HollowTracer(_ScratchRule(scratch), shapes.Shapes())
+    with reads.guarded(lambda: tracer.trace), tracer:
+        yield tracer
+
+
 class HollowTracer(Tracer, internals.DispatchMode):
     supports_higher_order_operators = True
+    device = torch.device("cpu")
 
     def __init__(self, kernels: Kernels, known_shapes: shapes.Shapes) -> None:
         Tracer.__init__(self)
@@ -57,6 +80,20 @@ class HollowTracer(Tracer, internals.DispatchMode):
     def allocation_of(self, tensor: torch.Tensor) -> int | None:
         entry = self._live.get(id(tensor.untyped_storage())) if tensor.layout is torch.strided else None
         return entry[0] if entry else None
+
+    def blank(self, shape: Sequence[int], stride: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        with internals.untraced():
+            return self._adopt(storages.tensor(shape, stride, dtype), Contents.UNKNOWN)
+
+    def like(self, tensor: torch.Tensor) -> torch.Tensor:
+        if (
+            tensor.device.type not in ("cpu", "meta")
+            and type(tensor) is torch.Tensor
+            and not tensor.is_floating_point()
+        ):
+            with internals.untraced():
+                tensor = tensor.cpu()
+        return super().like(tensor)
 
     def restart(self) -> None:
         """Forget all so far: it happened on the host."""
@@ -84,11 +121,20 @@ class HollowTracer(Tracer, internals.DispatchMode):
             allocation = self.trace.allocate(storage.nbytes())
             self._live[key] = allocation, weakref.ref(storage, lambda _: self._release(key))
 
-    def recount(self, storage: torch.UntypedStorage, size: int, kind: Kind) -> None:
-        """Record that `storage` was resized where it stands."""
-        if entry := self._live.get(id(storage)):
-            self._live[id(storage)] = self.trace.allocate(size, kind), entry[1]
-            self.trace.free(entry[0])
+    def following_resizes(self) -> contextlib.AbstractContextManager[object]:
+        """FSDP frees a gathered weight by shrinking its storage to nothing, which a hollow one only pretends."""
+
+        def size(storage: Any) -> int:
+            return getattr(storage, "resized_to", storage.nbytes())
+
+        def resize(storage: Any, new_size: int) -> Any:
+            storage.resized_to = new_size
+            if entry := self._live.get(id(storage)):
+                self._live[id(storage)] = self.trace.allocate(new_size, Kind.PARAMETERS), entry[1]
+                self.trace.free(entry[0])
+            return storage
+
+        return mock.patch.multiple(torch.UntypedStorage, size=size, resize_=resize)
 
     def __torch_dispatch__(
         self, op: Op, types: Any, args: tuple[Any, ...] = (), kwargs: Mapping[str, Any] | None = None

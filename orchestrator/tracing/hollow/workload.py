@@ -13,21 +13,19 @@ from torch import nn
 from orchestrator.recompute.plan import RecomputePlan
 from orchestrator.spec import Spec
 from orchestrator.tracing.card.properties import Card
-from orchestrator.tracing.errors import explained
-from orchestrator.tracing.hollow import collectives, compiled, internals, reads, storages
+from orchestrator.tracing.hollow import compiled, reads, storages
 from orchestrator.tracing.hollow.cpu_kernels import CpuKernels
 from orchestrator.tracing.hollow.cuda_dispatch import like_cuda
 from orchestrator.tracing.hollow.cuda_kernels import CudaKernels
 from orchestrator.tracing.hollow.shapes import Shapes
 from orchestrator.tracing.hollow.storages import Contents
 from orchestrator.tracing.hollow.tracer import HollowTracer, Kernels
-from orchestrator.tracing.operators import Collective
 from orchestrator.tracing.trace import Kind, Trace
 from orchestrator.tracing.workload import WorkloadSource
+from orchestrator.train import parallel
 from orchestrator.train.batches import Batch, map_tensors
-from orchestrator.train.build import Training, build, build_model
+from orchestrator.train.build import Training, build
 from orchestrator.train.compiling import uses_cuda_graphs
-from orchestrator.train.workload import Workload
 
 _CPU = torch.device("cpu")
 _GRAPH_STREAM = 1
@@ -45,27 +43,16 @@ class HollowWorkload(WorkloadSource):
         return traces
 
     @contextlib.contextmanager
-    def model_and_batch(self, spec: Spec) -> Iterator[tuple[nn.Module, Batch, Workload]]:
-        """The bare model and one micro-batch, both hollow, on which no kernel may be run."""
-        with explained(), self._tracing(spec.twin()):
-            model = build_model(spec, self._workload, _CPU)
-            batch = self._sample(spec.batch_per_rank // spec.accumulate).batch
-            batch = _to_device(batch, getattr(torch, spec.precision.parameters), copy=False)
-            with internals.untraced():
-                yield model, batch, self._workload
-        self._forget_model()
-
-    @contextlib.contextmanager
-    def _tracing(self, spec: Spec) -> Iterator[HollowTracer]:
+    def tracing(self, spec: Spec) -> Iterator[HollowTracer]:
         card = Card.of(spec.gpu) if spec.device == "cuda" else None
-        tracer = HollowTracer(kernels_for(spec), self._shapes)
+        tracer = HollowTracer(_kernels_for(spec), self._shapes)
         tracer.is_training = spec.mode == "train"
         with (
             like_cuda(card) if card else contextlib.nullcontext(),
             compiled.without_kernels(spec.compile, tracer, card),
             reads.guarded(lambda: tracer.trace),
             tracer,
-            collectives.simulated(spec, tracer),
+            tracer.following_resizes() if spec.parallel.name == "fsdp" else contextlib.nullcontext(),
         ):
             yield tracer
 
@@ -87,7 +74,7 @@ class HollowWorkload(WorkloadSource):
                 held = self._census.bytes_besides(weights) + sample.held_bytes
                 tracer.trace.allocate(held, Kind.BATCH)
             weights.clear()
-            return collectives.parallelize(model, spec)
+            return parallel.parallelize(model, spec, device)
 
         def count(batch: Batch) -> None:
             if sample.is_fresh and not on_cuda:
@@ -99,13 +86,11 @@ class HollowWorkload(WorkloadSource):
         return dataclasses.replace(training, to_device=functools.partial(_to_device, dtype=dtype, copy=copy))
 
 
-def kernels_for(spec: Spec) -> Kernels:
+def _kernels_for(spec: Spec) -> Kernels:
     return CudaKernels(Card.of(spec.gpu), spec.precision.tf32) if spec.device == "cuda" else CpuKernels()
 
 
 def _add_what_cuda_would(trace: Trace, spec: Spec) -> None:
-    if spec.world_size > 1:
-        trace.collectives.append(Collective("barrier", 0, tuple(range(spec.world_size)), 0))
     if not spec.compile.is_eager:
         trace.note(
             "Hollow tensors follow the CPU's fusion, so this compiled mode was checked on the CPU only."

@@ -1,0 +1,130 @@
+"""A step's seconds, from its trace: the host launches kernels ahead of the card, and collectives take their turn."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from orchestrator.spec import Spec
+from orchestrator.tracing.card.properties import CPU, Card
+from orchestrator.tracing.operators import Collective, Kernel
+from orchestrator.tracing.roofline import SEGMENT_SECONDS, Roofline, is_launched, launch_seconds
+from orchestrator.tracing.trace import Trace
+
+_QUEUED_KERNELS = 1024  # after which the driver makes the host wait
+_LINK_SHARE = 0.75
+_HOP_SECONDS, _COLLECTIVE_LAUNCH_SECONDS = 3e-6, 60e-6
+_UNTIMED_PHASES = ("eval", "checkpoint", "teardown")
+_PHASE_END = None
+
+_Work = Kernel | Collective | None
+
+
+def step_seconds(traces: Sequence[Trace], spec: Spec, segments: int = 0) -> float:
+    """The slowest rank's steady step. On the CPU it is good only for comparing variants."""
+    card = Card.of(spec.gpu) if spec.device == "cuda" else CPU
+    slowest = max(_rank_seconds(trace, spec, card, segments) for trace in traces)
+    # A pipeline's first stages wait for its last ones, for as many micro-batches as it has further stages.
+    first = traces[0]
+    sends = sum(
+        isinstance(work, Collective) and work.name == "send" and work.bytes > 2**12
+        for work in _steady_step(first)
+    )
+    return slowest * (1 + (len(traces) - 1) / sends) if sends else slowest
+
+
+@dataclass
+class _Clocks:
+    host: float = 0.0
+    card: float = 0.0
+    link: float = 0.0
+    queue: collections.deque[float] = field(default_factory=lambda: collections.deque(maxlen=_QUEUED_KERNELS))
+
+
+def _rank_seconds(trace: Trace, spec: Spec, card: Card, segments: int) -> float:
+    """The second of two steps, since the host may still be ahead from the one before."""
+    roofline, work, clocks = Roofline(card, *trace.tf32), list(_steady_step(trace)), _Clocks()
+    launches = 0.0 if trace.graph_streams else 1.0  # a CUDA graph launches its kernels all at once
+    costs = {
+        each: (launches * launch_seconds(each), roofline.seconds(each))
+        for each in set(work)
+        if isinstance(each, Kernel)
+    }
+    ends = []
+    for _ in range(2):
+        clocks.host += segments * spec.accumulate * SEGMENT_SECONDS * spec.compile.is_eager
+        for each in work:
+            if isinstance(each, Kernel):
+                _launch(clocks, each, *costs[each])
+            elif each is _PHASE_END:
+                clocks.card = max(clocks.card, clocks.link)
+            else:
+                _communicate(clocks, each, _link_seconds(each, spec, card))
+        ends.append(max(clocks.host, clocks.card))
+    return ends[1] - ends[0]
+
+
+def _launch(clocks: _Clocks, kernel: Kernel, on_host: float, on_card: float) -> None:
+    clocks.host += on_host
+    if on_card:
+        if len(clocks.queue) == _QUEUED_KERNELS:
+            clocks.host = max(clocks.host, clocks.queue[0])
+        clocks.card = max(clocks.card, clocks.host) + on_card
+        clocks.queue.append(clocks.card)
+    if kernel.name in ("_local_scalar_dense", "nonzero"):
+        clocks.host = max(clocks.host, clocks.card)
+
+
+def _communicate(clocks: _Clocks, collective: Collective, seconds: float) -> None:
+    clocks.host += _COLLECTIVE_LAUNCH_SECONDS
+    # FSDP asks for weights one block ahead, so its gathers wait for the link alone.
+    ready = (
+        clocks.host
+        if collective.overlaps and collective.name == "all_gather"
+        else max(clocks.host, clocks.card)
+    )
+    clocks.link = max(clocks.link, ready) + seconds
+    if not collective.overlaps:
+        clocks.card = clocks.link
+
+
+def _link_seconds(collective: Collective, spec: Spec, card: Card) -> float:
+    """As a ring. Between nodes, the group's cards on a node pool their share of the network."""
+    count, on_node = len(collective.ranks), spec.launcher.ranks_per_node or 1
+    nodes = len({rank // on_node for rank in collective.ranks})
+    bandwidth = (
+        card.link_bandwidth
+        if nodes == 1
+        else min(card.link_bandwidth, card.network_bandwidth * count / nodes)
+    )
+    passes = {"all_reduce": 2 * (count - 1) / count, "broadcast": 1, "send": 1, "receive": 0}
+    share = passes.get(collective.name, (count - 1) / count) * (count > 1)
+    return share * (collective.bytes / (bandwidth * _LINK_SHARE) + count * _HOP_SECONDS)
+
+
+def _steady_step(trace: Trace) -> Iterator[_Work]:
+    """The last step that shows all its kernels, with the micro-batches that the trace left out."""
+    step = (
+        min(trace.steps, 2) if trace.graph_streams else trace.steps
+    )  # later ones replay what step 2 records
+    collectives = collections.defaultdict(list)
+    for collective in trace.collectives:
+        collectives[collective.after].append(collective)
+    slices: list[list[_Work]] = [[]]
+    for span, operators in trace.operators_by_span():
+        if span.step != step or span.phase in (*_UNTIMED_PHASES, "setup"):
+            continue
+        if span.phase == "data" and any(
+            isinstance(each, Kernel) and each.flops and is_launched(each) for each in slices[-1]
+        ):
+            slices.append([])
+        for index, operator in enumerate(operators, span.first_operator + 1):
+            if span.phase != "data" or not any(
+                each.on_host for each in operator.kernel.inputs
+            ):  # it is prefetched
+                slices[-1].append(operator.kernel)
+            slices[-1] += collectives[index]
+        slices[-1] += [_PHASE_END] * (span.phase in ("forward", "backward"))
+    return itertools.chain(*slices[:1], *slices[1:2] * trace.skipped_slices, *slices[1:])

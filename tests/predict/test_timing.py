@@ -1,0 +1,64 @@
+"""Step times, on traces that are small enough to work out by hand."""
+
+import pytest
+
+from orchestrator.predict.timing import step_seconds
+from orchestrator.tracing.kernels import describe
+from orchestrator.tracing.operators import Collective, Operand, Operator
+from orchestrator.tracing.trace import Span, Trace
+from orchestrator.units import GIB
+from tests.predict.specs import spec_for
+
+H100 = spec_for("Mlp", gpu="h100_80gb", ranks=8)
+TWO_NODES = H100.changed({"launcher.nodes": 2})
+
+
+def product(side, itemsize=2):
+    matrix = Operand((side, side), (side, 1), itemsize)
+    return describe("mm", [matrix, matrix], [matrix])
+
+
+def trace(*kernels, collectives=(), **fields):
+    operators = [Operator(kernel, 0, 0) for kernel in kernels]
+    return Trace(spans=[Span(3, "backward", 0)], operators=operators, collectives=list(collectives), **fields)
+
+
+def seconds(*kernels, spec=H100, **fields):
+    return step_seconds([trace(*kernels, **fields)], spec)
+
+
+def test_a_large_product_takes_its_flops_at_a_share_of_the_peak():
+    assert seconds(product(16384)) == pytest.approx(2 * 16384**3 / (0.7 * 989e12), rel=0.02)
+
+
+def test_precisions_come_in_their_order():
+    half, fp32 = seconds(product(8192)), seconds(product(8192, 4))
+    assert half < seconds(product(8192, 4), tf32=(True, False)) < fp32 / 4
+
+
+def test_small_kernels_take_the_hosts_time_unless_a_graph_launches_them():
+    kernels = [product(16)] * 100
+    assert seconds(*kernels) == pytest.approx(100 * 51e-6, rel=0.02)
+    graphed = trace(*kernels, graph_streams={1})
+    graphed.spans = [Span(2, "backward", 0)]
+    assert step_seconds([graphed], H100) < seconds(*kernels) / 10
+
+
+def test_a_collective_takes_its_bytes_over_the_link_and_may_hide_behind_kernels():
+    def with_all_reduce(ranks, overlaps=False, spec=H100):
+        collective = Collective("all_reduce", GIB, tuple(ranks), 1, overlaps)
+        return seconds(product(16), product(16384), spec=spec, collectives=[collective]) - seconds(
+            product(16384)
+        )
+
+    assert with_all_reduce(range(8)) == pytest.approx(2 * 7 / 8 * GIB / (0.75 * 450e9), rel=0.02)
+    assert with_all_reduce(range(8), overlaps=True) < 1e-4
+    assert with_all_reduce((0, 8), spec=TWO_NODES) == pytest.approx(GIB / (0.75 * 25e9), rel=0.02)
+    faster = TWO_NODES.changed({"gpu.network_bandwidth": "50GB"})
+    assert with_all_reduce((0, 8), spec=faster) == pytest.approx(GIB / (0.75 * 50e9), rel=0.02)
+
+
+def test_a_pipeline_pays_for_its_bubble():
+    sends = [Collective("send", 2**13, (0, 1), index + 1, True) for index in range(8)]
+    stage = trace(*[product(8192)] * 8, collectives=sends)
+    assert step_seconds([stage] * 4, H100) == pytest.approx(step_seconds([stage], H100) * 11 / 8)
