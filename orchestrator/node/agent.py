@@ -102,7 +102,7 @@ class Agent:
             beats = self._beats()
             if reason := self._stop_reason():
                 self._end_ranks(process, dump_stacks=reason == "hung")
-                return None
+                return process.poll() if reason == "failure" else None
             if any(self._has_died(rank, beat) for rank, beat in beats.items()):
                 self._attempt.request_stop("failure")
             self._pulse(beats)
@@ -126,7 +126,8 @@ class Agent:
 
     def _end_ranks(self, process: subprocess.Popen[bytes], dump_stacks: bool) -> None:
         tree = processes.Tree()
-        alive = {rank: beat for rank, beat in self._beats().items() if beat.pid in tree.below()}
+        ours = set(tree.below(process.pid))
+        alive = {rank: beat for rank, beat in self._beats().items() if beat.pid in ours}
         self._log.append("ending", ranks=list(alive))
         if dump_stacks:
             for beat in alive.values():
@@ -141,6 +142,9 @@ class Agent:
         while self._has_grace() and processes.descendants(process.pid):
             self._pulse(self._beats())
             time.sleep(_PULSE_SECONDS / 2)
+        # Of a keeper that was killed as it started, only torchrun can tell.
+        if 0 < len(self._beats()) < len(self._ranks):
+            self._wait(lambda: process.poll() is not None)
 
     def _has_grace(self) -> bool:
         is_hung = (self._idle_seconds or 0) > self._attempt.spec.hang_timeout

@@ -55,8 +55,9 @@ def main() -> None:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _AWAITED)
         sys.exit(run_rank(attempt, rank, beat.memory))
     os.close(ranks_end)
-    if code := Keeper(attempt, rank, child, beat).keep(output):
-        os._exit(code)  # else we return, as a torchrun that forked us waits for
+    # A torchrun that forked us waits for our return after a good end, and would hold us there after any other.
+    if (code := Keeper(attempt, rank, child, beat).keep(output)) is not None:
+        os._exit(code)
 
 
 class Keeper:
@@ -66,8 +67,8 @@ class Keeper:
         self._signals = queue.SimpleQueue[signal.struct_siginfo]()
         self._was_asked, self._host_peak = False, 0
 
-    def keep(self, output: int) -> int:
-        """Follow the rank to its end, and give the exit code for torchrun."""
+    def keep(self, output: int) -> int | None:
+        """Follow the rank to its end, and give the exit code for torchrun; None after a good end."""
         relay = threading.Thread(target=self._relay, args=(output,), daemon=True)
         for thread in (
             relay,
@@ -93,7 +94,7 @@ class Keeper:
             "exit", time=ended, code=code, was_asked=self._was_asked, oom_proof=proof, host_peak_bytes=peak
         )
         # On any other code than 0, torchrun ends the other ranks, which may be saving or showing their stacks.
-        return 0 if self._was_asked or gave_up else code if code >= 0 else 128 - code
+        return 0 if self._was_asked or gave_up else (code if code >= 0 else 128 - code) or None
 
     def _listen(self) -> None:
         # Not sigtimedwait: when a suspension outlasts its timeout, Python makes up a signal.

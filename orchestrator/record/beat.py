@@ -92,8 +92,9 @@ class SharedBeat:
 
     def __init__(self, path: Path) -> None:
         self.memory = mmap.mmap(-1, _SIZE + _CHILDREN.size)
-        self._path, self._published = path, bytes(_SIZE)
+        self._path, self._published = path, b""
         self._file: int | None = None
+        self.publish()  # from here on the rank is known to have started
 
     def read(self) -> Beat | None:
         return _parse(self.memory[:_SIZE])
