@@ -25,9 +25,7 @@ def main(arguments: argparse.Namespace) -> int:
     if overrides or arguments.script:
         from orchestrator.control.changing import changes_for
 
-        config_dir = getattr(arguments, "config_dir", None) and os.path.abspath(
-            os.path.expanduser(arguments.config_dir)
-        )
+        config_dir = arguments.config_dir and os.path.abspath(os.path.expanduser(arguments.config_dir))
         changes = changes_for(
             runs, Invocation(tuple(overrides), False, config_dir, None, tuple(arguments.script))
         )

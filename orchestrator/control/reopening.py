@@ -14,7 +14,7 @@ from orchestrator.interpreter import copy_runtime, needs_runtime
 from orchestrator.record import store
 from orchestrator.record.folder import Run
 from orchestrator.record.result import Result
-from orchestrator.spec import Spec
+from orchestrator.spec import GpuSpec, Spec
 
 
 def is_due(run: Run, result: Result, change: Cell | None) -> bool:
@@ -85,8 +85,8 @@ def _changed(run: Run, change: Cell) -> Run:
 
 
 def _eager_work(spec: Spec) -> Spec:
-    """A cap decides whether a run fits, and not what it needs."""
-    return spec.twin().work.changed({"memory.limit": None})
+    """A cap, or a card to plan for, decides whether a run fits, and not what it needs."""
+    return dataclasses.replace(spec.twin().work, gpu=GpuSpec()).changed({"memory.limit": None})
 
 
 def release_arms(baseline: Run) -> None:
