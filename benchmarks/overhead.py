@@ -25,7 +25,7 @@ import torch
 from benchmarks.reporting import report
 from orchestrator.config.cell import Invocation
 from orchestrator.config.loading import load_cells
-from orchestrator.memory.cpu import CountingMeter
+from orchestrator.memory.meters.cpu import CountingMeter
 from orchestrator.memory.monitor import Monitor
 from orchestrator.record.beat import BeatWriter
 from orchestrator.record.events import EventLog

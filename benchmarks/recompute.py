@@ -10,7 +10,7 @@ import torch
 import torchvision
 from torch import nn
 
-from orchestrator.memory.cpu import CountingMeter
+from orchestrator.memory.meters.cpu import CountingMeter
 from orchestrator.recompute.apply import apply_plan
 from orchestrator.recompute.planner import Planner
 from orchestrator.units import MIB

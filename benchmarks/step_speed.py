@@ -123,7 +123,7 @@ def optimal_peak() -> None:
 def feed_and_monitor(folder: Path) -> None:
     import torch
 
-    from orchestrator.memory.meter import open_meter
+    from orchestrator.memory.meters import open_meter
     from orchestrator.memory.monitor import Monitor
     from orchestrator.record.beat import BeatWriter
     from orchestrator.record.events import EventLog

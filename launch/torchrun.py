@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-import orchestrator.node
+from orchestrator.paths import package_dirs
 from orchestrator.processes import PATIENCE_SECONDS
 from orchestrator.record.folder import Attempt
 from orchestrator.spec import Spec
@@ -36,7 +36,7 @@ def command(
         "--monitor-interval=0.05",
     ]
     if forks_ranks(spec):
-        keeper = Path(orchestrator.node.__file__).with_name("keeper.py")
+        keeper = package_dirs()["orchestrator"] / "node" / "keeper.py"
         forking = ["--start-method=fork", "--run-path", str(keeper)]
         return [python, "-P", "-m", "orchestrator.launch.preloading", *options, *forking, str(attempt.dir)]
     rank = [python, "-P", "-m", "orchestrator.node.keeper", str(attempt.dir)]

@@ -1,6 +1,11 @@
 """Launch PyTorch training, and know its memory on every rank. See docs/api.md."""
 
 import importlib
+import sys
+
+from orchestrator import renamed
+
+sys.meta_path.insert(0, renamed.Finder)
 
 TYPE_CHECKING = False  # as typing's, which takes longer to import than all of this
 if TYPE_CHECKING:

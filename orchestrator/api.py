@@ -14,7 +14,7 @@ from orchestrator.control.launchers import by_launcher
 from orchestrator.errors import InputError
 from orchestrator.predict.client import required
 from orchestrator.predict.plan import Plan
-from orchestrator.record import store
+from orchestrator.record import lookup
 from orchestrator.record.folder import Run
 from orchestrator.record.result import Result
 
@@ -64,7 +64,7 @@ def plan(
 
 def load(run: PathLike | Result, *, out: PathLike = "runs", wait: bool = False) -> Result:
     """A run's result as of now, or with `wait` at its end. `run` is an id, a prefix of one, or a folder."""
-    found = store.find_one(
+    found = lookup.find_one(
         run.dir if isinstance(run, Result) else os.fspath(run), Path(os.path.expanduser(out))
     )
     if wait:

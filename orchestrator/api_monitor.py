@@ -12,13 +12,13 @@ from typing import Literal
 
 import torch
 
+from orchestrator.analysis.summary import RunRecords
 from orchestrator.errors import InputError
 from orchestrator.record.folder import Attempt
 from orchestrator.record.result import Result
-from orchestrator.record.summary import RunRecords
 from orchestrator.script import standalone
-from orchestrator.script.hooks import Hooks
-from orchestrator.script.steps import StepFinder
+from orchestrator.script.watch.hooks import Hooks
+from orchestrator.script.watch.steps import StepFinder
 
 _LONGEST_NAME = 32  # what a heartbeat holds
 

@@ -19,6 +19,25 @@ class LaunchError(Exception):
     """A scheduler refused a request or could not be reached."""
 
 
+class UntraceableError(InputError):
+    """The job cannot be followed without running it."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"{reason}. `orchestrator fit` finds the largest batch by real trials.")
+        self.reason = reason
+
+    def __reduce__(self) -> tuple[type[UntraceableError], tuple[str]]:
+        return type(self), (self.reason,)
+
+    @classmethod
+    def at(cls, place: str, reason: str) -> UntraceableError:
+        return cls(f"cannot predict past {place}: {reason}")
+
+
+class DataDependentError(UntraceableError):
+    """It needs values that hollow tensors do not have."""
+
+
 @dataclass(frozen=True)
 class Fault:
     """One thing wrong with one config key."""

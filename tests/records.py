@@ -4,7 +4,7 @@ import dataclasses
 
 from orchestrator.config.cell import Cell
 from orchestrator.control import creating
-from orchestrator.memory.meter import Reading
+from orchestrator.memory.meters.meter import Reading
 from orchestrator.memory.monitor import Monitor
 from orchestrator.record.beat import BeatWriter
 from orchestrator.record.events import EventLog

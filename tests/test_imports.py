@@ -1,6 +1,7 @@
 """Imports run in one direction, and heavy libraries stay where they belong."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 
@@ -8,24 +9,28 @@ import pytest
 
 from orchestrator.paths import package_dirs
 
-# What each package may import as its modules load, besides itself and the top-level modules.
+# What each package may import, besides itself and the top-level modules. It names only those above it.
 MAY_IMPORT = {
     "explain": set(),
     "workloads": set(),
-    "recompute": {"tracing"},
-    "record": {"recompute"},
-    "memory": {"record"},
-    "train": {"memory", "record", "recompute"},
-    "script": {"train", "memory", "record", "tracing"},
-    "tracing": {"script", "train", "recompute"},
-    "predict": {"tracing", "script", "train", "memory", "record", "recompute"},
-    "report": {"record", "predict"},
-    "tracking": {"record", "report"},
-    "node": {"tracing", "tracking", "predict", "memory", "record", "launch"},
-    "config": {"train"},
-    "control": {"config", "node", "record", "predict", "report", "script", "tracking"},
-    "launch": {"control", "config", "node", "record", "tracking"},
-    "cli": {"control", "config", "report", "record", "tracking", "predict", "explain", "node"},
+    "recompute": set(),
+    "record": set(),
+    "analysis": {"explain", "recompute", "record"},
+    "memory": {"explain", "record", "analysis"},
+    "parallel": {"recompute"},
+    "train": {"recompute", "record", "memory", "parallel"},
+    "script": {"record", "analysis", "memory", "train"},
+    "tracing": {"recompute", "parallel", "train", "script"},
+    "recompute.planner": {"recompute", "tracing"},
+    "predict": {"recompute", "record", "parallel", "train", "script", "tracing", "recompute.planner"},
+    "report": {"record", "analysis", "predict"},
+    "tracking": {"record", "analysis", "report"},
+    "launch.torchrun": {"record"},
+    "node": {"record", "analysis", "memory", "train", "script", "predict", "tracking", "launch.torchrun"},
+    "config": {"parallel", "train", "script"},
+    "control": {"record", "analysis", "script", "predict", "report", "tracking", "node", "config"},
+    "launch": {"record", "analysis", "node", "config", "control"},
+    "cli": {"explain", "record", "analysis", "predict", "report", "tracking", "config", "control"},
 }
 HEAVY = ("torch", "hydra", "omegaconf", "submitit", "ray", "wandb", "rich", "plotly")
 
@@ -54,16 +59,32 @@ def heavy_after(*modules):
     )
 
 
-def test_packages_import_only_what_lies_below_them():
+def package_of(name):
+    return max(
+        (each for each in MAY_IMPORT if f"{name}.".startswith(f"orchestrator.{each}.")), key=len, default=None
+    )
+
+
+def test_packages_import_only_what_lies_below_them_also_inside_functions():
+    assert all(allowed <= set(list(MAY_IMPORT)[:index]) for index, allowed in enumerate(MAY_IMPORT.values()))
     wrong = [
         f"{'.'.join(parts)} imports {name}"
         for parts, tree in sources()
-        if len(parts) > 2 and parts[1] != "conf"
-        for name in imported(tree.body)
-        if name.startswith("orchestrator.")
-        and name.split(".")[1] in MAY_IMPORT.keys() - MAY_IMPORT[parts[1]] - {parts[1]}
+        if len(parts) > 2 and parts[1] != "conf" and (own := package_of(".".join(parts)) or parts[1])
+        for name in imported(ast.walk(tree))
+        if package_of(name) not in (None, own, *MAY_IMPORT[own])
     ]
     assert wrong == []
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    trees = {".".join(parts).removesuffix(".__init__"): tree for parts, tree in sources()}
+    graph = {
+        module: {name if name in trees else name.rpartition(".")[0] for name in imported(ast.walk(tree))}
+        for module, tree in trees.items()
+    }
+    del graph["orchestrator"]  # its imports are for type checkers
+    graphlib.TopologicalSorter(graph).prepare()
 
 
 def test_the_core_reaches_workloads_and_launchers_only_by_name():
@@ -88,7 +109,7 @@ def test_workloads_are_single_device_code():
 
 def test_commands_start_without_torch_or_any_scheduler():
     commands = [f"orchestrator.cli.{parts[2]}" for parts, _ in sources() if parts[1] == "cli"]
-    launchers = ["orchestrator.launch.local", "orchestrator.launch.slurm", "orchestrator.launch.ray_launcher"]
+    launchers = ["orchestrator.launch.local", "orchestrator.launch.slurm", "orchestrator.launch.ray.launcher"]
     assert heavy_after(*commands, *launchers) <= {"hydra", "omegaconf", "rich"}
 
 

@@ -1,6 +1,6 @@
 name: ray
-target: orchestrator.launch.ray_launcher:RayLauncher
-settings: orchestrator.launch.ray_settings:RaySettings
+target: orchestrator.launch.ray.launcher:RayLauncher
+settings: orchestrator.launch.ray.settings:RaySettings
 address: null
 cpus_per_node: null
 memory_per_node: null

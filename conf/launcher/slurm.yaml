@@ -1,6 +1,6 @@
 name: slurm
 target: orchestrator.launch.slurm:SlurmLauncher
-settings: orchestrator.launch.slurm_settings:SlurmSettings
+settings: orchestrator.launch.slurm.settings:SlurmSettings
 partition: null
 account: null
 qos: null

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from orchestrator.cli import exit_codes, output
 from orchestrator.control import delivery, lifecycle
-from orchestrator.record import store
+from orchestrator.record import lookup
 from orchestrator.report.status import show_status
 
 
 def main(arguments: argparse.Namespace) -> int:
-    runs = store.find(arguments.runs, Path(arguments.out))
+    runs = lookup.find(arguments.runs, Path(arguments.out))
     runs = lifecycle.settle_readable(lifecycle.with_twins_of_their_own(runs))[0]
     results = lifecycle.cancel(runs, end_grace=True)
     delivery.close_abandoned(runs)

@@ -8,10 +8,11 @@ import sys
 from pathlib import Path
 
 from orchestrator import secrets
+from orchestrator.analysis import comparison
 from orchestrator.cli import exit_codes, output
 from orchestrator.control import lifecycle
 from orchestrator.errors import InputError
-from orchestrator.record import comparison, store
+from orchestrator.record import lookup
 from orchestrator.record.folder import Run
 from orchestrator.record.result import Result
 
@@ -20,13 +21,13 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.csv and arguments.json:
         raise InputError("--csv and --json both print to stdout; choose one")
     out = Path(arguments.out)
-    runs = store.find(arguments.runs, out)
+    runs = lookup.find(arguments.runs, out)
     if not runs:
         raise InputError(
             f"there are no runs in {out}; name a folder of runs, or start with `orchestrator run`"
         )
     if arguments.baseline:
-        runs, results = _against(store.find_one(arguments.baseline, out), runs)
+        runs, results = _against(lookup.find_one(arguments.baseline, out), runs)
     else:
         runs, results = lifecycle.settle_readable(lifecycle.with_baselines(runs))
     results = [_masked(result) for result in results]

@@ -52,12 +52,12 @@ def _explain_run(arguments: argparse.Namespace) -> int:
     from orchestrator import schema
     from orchestrator.cli import output
     from orchestrator.control import lifecycle, planning
-    from orchestrator.record import store
+    from orchestrator.record import lookup
     from orchestrator.record.result import OOM_KINDS, Failure
     from orchestrator.report.failures import failure_lines, headline
 
     try:
-        found = store.find([arguments.source], Path(arguments.out))
+        found = lookup.find([arguments.source], Path(arguments.out))
     except InputError as error:
         raise InputError(f"{arguments.source} is not a log file, and {error}") from None
     found, results = lifecycle.settle_readable(found)

@@ -12,7 +12,7 @@ from pathlib import Path
 from orchestrator.cli import exit_codes
 from orchestrator.control import lifecycle
 from orchestrator.errors import InputError
-from orchestrator.record import store
+from orchestrator.record import lookup
 from orchestrator.record.folder import Attempt
 
 _FOLLOW_SECONDS = 0.3
@@ -20,7 +20,7 @@ _LONGEST_LINE = 2**20
 
 
 def main(arguments: argparse.Namespace) -> int:
-    run = store.find_one(arguments.runs[0], Path(arguments.out))
+    run = lookup.find_one(arguments.runs[0], Path(arguments.out))
     limits = {
         "rank": (0, run.spec.world_size),
         "node": (0, run.spec.launcher.nodes),

@@ -7,11 +7,11 @@ import os
 from pathlib import Path
 
 from orchestrator.cli import exit_codes, following, output
-from orchestrator.cli.run import see_through
+from orchestrator.cli.run import wait_and_report
 from orchestrator.config.cell import Invocation
 from orchestrator.control import creating, lifecycle
 from orchestrator.errors import InputError
-from orchestrator.record import store
+from orchestrator.record import lookup
 from orchestrator.record.folder import Run
 
 
@@ -20,7 +20,7 @@ def main(arguments: argparse.Namespace) -> int:
     overrides = [word for word in arguments.runs if "=" in word and not os.path.exists(word)]
     if not (names := [word for word in arguments.runs if word not in overrides]):
         raise InputError("name the run before its overrides, as in `orchestrator resume RUN steps=200`")
-    found = lifecycle.with_twins_of_their_own(store.find(names, Path(arguments.out)))
+    found = lifecycle.with_twins_of_their_own(lookup.find(names, Path(arguments.out)))
     runs, changes = lifecycle.settle_readable(found)[0], {}
     if overrides or arguments.script:
         from orchestrator.control.changing import changes_for
@@ -34,7 +34,7 @@ def main(arguments: argparse.Namespace) -> int:
     left = f"; {len(runs) - len(again)} finished, queued or running already" if len(again) < len(runs) else ""
     output.console(stderr=True).print(f"Resuming {len(again)} run(s){left}.")
     if not arguments.detach:
-        return see_through(runs, sum(map(creating.is_requested, runs)) > 1, arguments.json)
+        return wait_and_report(runs, sum(map(creating.is_requested, runs)) > 1, arguments.json)
     output.report(lifecycle.settle(runs), arguments.json)
     following.say_how_to_follow(runs)
     return exit_codes.DONE

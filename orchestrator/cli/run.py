@@ -46,10 +46,12 @@ def main(arguments: argparse.Namespace) -> int:
         output.report(lifecycle.as_queued(runs), arguments.json)
         following.say_how_to_follow(runs)
         return exit_codes.DONE
-    return see_through(runs, is_sweep, arguments.json, arguments.max_ratio)
+    return wait_and_report(runs, is_sweep, arguments.json, arguments.max_ratio)
 
 
-def see_through(runs: Sequence[Run], is_sweep: bool, as_json: bool, max_ratio: float | None = None) -> int:
+def wait_and_report(
+    runs: Sequence[Run], is_sweep: bool, as_json: bool, max_ratio: float | None = None
+) -> int:
     """Wait for submitted runs, report them, and give the exit code."""
     from orchestrator.cli import following, output
     from orchestrator.control import creating, delivery, lifecycle, planning

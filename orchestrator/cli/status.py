@@ -8,12 +8,12 @@ from pathlib import Path
 
 from orchestrator.cli import exit_codes, output
 from orchestrator.control import delivery, lifecycle
-from orchestrator.record import store
+from orchestrator.record import lookup
 from orchestrator.report.status import show_status
 
 
 def main(arguments: argparse.Namespace) -> int:
-    runs, results = lifecycle.settle_readable(store.find(arguments.runs, Path(arguments.out)))
+    runs, results = lifecycle.settle_readable(lookup.find(arguments.runs, Path(arguments.out)))
     if arguments.json:
         output.print_json({"runs": results})
     elif results:

@@ -9,7 +9,7 @@ from pathlib import Path
 from orchestrator.cli import exit_codes, output
 from orchestrator.control import delivery, lifecycle
 from orchestrator.errors import InputError
-from orchestrator.record import store
+from orchestrator.record import lookup
 from orchestrator.record.folder import Run
 from orchestrator.report.labels import printable
 from orchestrator.tracking import login, state
@@ -18,7 +18,7 @@ from orchestrator.tracking import login, state
 def main(arguments: argparse.Namespace) -> int:
     if arguments.workspace and not importlib.util.find_spec("wandb_workspaces"):
         raise InputError("--workspace needs one more package: pip install wandb-workspaces")
-    runs = lifecycle.with_baselines(store.find(arguments.runs, Path(arguments.out)))
+    runs = lifecycle.with_baselines(lookup.find(arguments.runs, Path(arguments.out)))
     runs = lifecycle.settle_readable(runs)[0]
     console, entries = output.console(stderr=arguments.json), {}
 

@@ -204,7 +204,7 @@ class _Composer:
             chosen = {each.key_or_group: each.value() for each in overrides if self._chooses(each)}
             base = _with_choices(saved, base, chosen)
             overrides = [each if self._chooses(each) else _setting(each) for each in overrides]
-        sources.tell_of_namesakes(self._config_dir, dict(hydra.runtime.choices))
+        sources.warn_of_namesakes(self._config_dir, dict(hydra.runtime.choices))
         config = OmegaConf.create(base)
         OmegaConf.set_struct(config, True)
         for override in overrides:

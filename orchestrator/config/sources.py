@@ -89,7 +89,7 @@ def keys_of(group: str) -> set[str]:
     return {key for file in files for key in yaml.safe_load(file.read_text())}
 
 
-def tell_of_namesakes(config_dir: str | None, choices: dict[str, Any]) -> None:
+def warn_of_namesakes(config_dir: str | None, choices: dict[str, Any]) -> None:
     """Say which file is used, wherever a user's has the name of a built-in one."""
     theirs, ours = Path(os.path.expanduser(config_dir or "conf")), built_in_dir()
     if not theirs.is_dir() or theirs.resolve() == ours.resolve() or (theirs / "__init__.py").exists():

@@ -11,12 +11,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from orchestrator import schema, withheld
+from orchestrator.analysis import store
 from orchestrator.config.cell import Cell, Invocation
 from orchestrator.config.loading import load_changes
 from orchestrator.control.creating import is_requested
 from orchestrator.errors import ConfigError, Fault
 from orchestrator.interpreter import module_command
-from orchestrator.record import checkpoints, store
+from orchestrator.record import checkpoints
 from orchestrator.record.folder import Run
 from orchestrator.spec import Spec
 

@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator import processes, schema
+from orchestrator.analysis import store
 from orchestrator.config.cell import Cell
 from orchestrator.errors import InputError
 from orchestrator.interpreter import copy_runtime, needs_runtime
-from orchestrator.record import snapshot, store
+from orchestrator.record import lookup, snapshot
 from orchestrator.record.folder import Manifest, Run, new_id
 from orchestrator.spec import Spec
 
@@ -104,7 +105,7 @@ def _with(run: Run, **fields: Any) -> Run:
 
 
 def _reused_baseline(spec: Spec) -> Run:
-    baseline = store.find_one(str(spec.baseline), Path(spec.out))
+    baseline = lookup.find_one(str(spec.baseline), Path(spec.out))
     result = store.load(baseline)
     if result.is_final and result.status not in ("ok", "oom"):
         raise InputError(

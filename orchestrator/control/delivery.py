@@ -14,11 +14,11 @@ from pathlib import Path
 from orchestrator import processes
 from orchestrator.control.launchers import by_launcher, is_trusted
 from orchestrator.errors import LaunchError
-from orchestrator.record import store
+from orchestrator.record import lookup
 from orchestrator.record.folder import Run
 from orchestrator.report.labels import printable
 from orchestrator.tracking import login, process, state
-from orchestrator.tracking.story import Story, finished_sweep, group_of
+from orchestrator.tracking.related import RelatedRuns, finished_sweep, group_of
 
 _SECONDS_FOR_A_RUN = 25.0
 _RECORD_BYTES_IN_A_SECOND = 200_000
@@ -36,7 +36,7 @@ def outdated(runs: Sequence[Run]) -> list[Run]:
             return True
         if key not in sweeps:
             sweeps[key] = finished_sweep(run)
-        return not state.is_current(delivery, Story.of(run, sweeps[key]))
+        return not state.is_current(delivery, RelatedRuns.of(run, sweeps[key]))
 
     return [run for run in runs if lacks(run)]
 
@@ -103,8 +103,8 @@ def save_view(run: Run) -> str:
         finally:
             process.end(worker)
         if not url:
-            last_words = Path(scratch, "worker.log").read_text(errors="replace").strip().rpartition("\n")[2]
-            raise LaunchError(f"the view was not saved: {last_words}")
+            last_line = Path(scratch, "worker.log").read_text(errors="replace").strip().rpartition("\n")[2]
+            raise LaunchError(f"the view was not saved: {last_line}")
         return url
 
 
@@ -134,7 +134,7 @@ def _settle(current: Sequence[Run]) -> None:
     groups = {(run.dir.parent, run.manifest.group): run for run in current}
     over = {key for key, run in groups.items() if all(each.latest().has_ended for each in group_of(run))}
     for run in current:
-        baseline = store.baseline_of(run) or run
+        baseline = lookup.baseline_of(run) or run
         if (run.dir.parent, run.manifest.group) in over and baseline.latest().has_ended:
             state.update(run, settled=True)
 

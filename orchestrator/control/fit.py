@@ -16,6 +16,7 @@ from orchestrator.control.batch_search import BatchSearch
 from orchestrator.errors import InputError, warn
 from orchestrator.predict.client import predict
 from orchestrator.predict.plan import Plan
+from orchestrator.record.fits import BatchTrial, Fit
 from orchestrator.record.folder import Run
 from orchestrator.record.result import Result
 from orchestrator.script import arguments
@@ -29,29 +30,6 @@ _MOST_SIZE = 2**24
 Resize = Callable[[Cell, int], Cell]
 """The same cell with another `batch_size`, composed again so that interpolations follow it."""
 Execute = Callable[[list[Run]], list[Result]]
-
-
-@dataclass(frozen=True)
-class Trial:
-    batch_size: int
-    status: str
-    peak_bytes: int | None
-    id: str
-    dir: str
-
-
-@dataclass(frozen=True)
-class Fit:
-    config: dict[str, Any]
-    max_batch_size: int | None
-    """Measured: 0 if no batch runs, and None if a failure stopped the search."""
-    trials: list[Trial]
-    predicted_batch_size: int | None = None
-    is_capped: bool = False
-    """Whether `--max-batch` ended the search, so that a larger batch may fit too."""
-    eager_batch_ratio: float | None = None
-    """`max_batch_size` over that of the eager twin, where the sweep has one."""
-    stopped_by: Result | None = None
 
 
 def find_fits(cells: Sequence[Cell], resize: Resize, execute: Execute, max_batch: int | None) -> list[Fit]:
@@ -72,7 +50,7 @@ class _Search:
     cell: Cell
     unit: int
     sizes: BatchSearch
-    trials: list[Trial] = field(default_factory=list)
+    trials: list[BatchTrial] = field(default_factory=list)
     stopped_by: Result | None = None
 
     @classmethod
@@ -92,7 +70,9 @@ class _Search:
         return None if self.stopped_by else self.sizes.next_size()
 
     def record(self, size: int, result: Result) -> None:
-        self.trials.append(Trial(size * self.unit, result.status, result.peak_bytes, result.id, result.dir))
+        self.trials.append(
+            BatchTrial(size * self.unit, result.status, result.peak_bytes, result.id, result.dir)
+        )
         if result.status == "ok":
             self.sizes.ran(size, _peaks(result), _capacity(result))
         elif result.status == "oom":

@@ -9,14 +9,15 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 
 from orchestrator import processes
+from orchestrator.analysis import store
+from orchestrator.analysis.comparison import compare
 from orchestrator.config.cell import Cell
 from orchestrator.control import creating, reopening
 from orchestrator.control.launchers import JobState, Request, by_launcher, is_trusted, trust
 from orchestrator.errors import InputError, LaunchError, warn
 from orchestrator.node.clock import RunningClock
 from orchestrator.node.watchdog import has_gone_silent
-from orchestrator.record import store
-from orchestrator.record.comparison import compare
+from orchestrator.record import lookup
 from orchestrator.record.folder import Ending, Run
 from orchestrator.record.result import Result
 
@@ -107,7 +108,7 @@ def wait(
 
 
 def with_baselines(
-    runs: Sequence[Run], baseline_of: Callable[[Run], Run | None] = store.baseline_of
+    runs: Sequence[Run], baseline_of: Callable[[Run], Run | None] = lookup.baseline_of
 ) -> list[Run]:
     """These runs, each after its baseline."""
     listed = {run.id for run in runs}
@@ -120,7 +121,7 @@ def with_baselines(
 
 
 def with_script_twins(runs: Sequence[Run]) -> list[Run]:
-    return with_baselines(runs, store.script_twin)
+    return with_baselines(runs, lookup.script_twin)
 
 
 def with_twins_of_their_own(runs: Sequence[Run]) -> list[Run]:
@@ -128,7 +129,7 @@ def with_twins_of_their_own(runs: Sequence[Run]) -> list[Run]:
     ids = {run.id for run in runs}
 
     def own_twin(run: Run) -> Run | None:
-        twin = store.baseline_of(run)
+        twin = lookup.baseline_of(run)
         return (
             twin if twin and not creating.is_requested(twin) and ids >= set(twin.manifest.arm_ids) else None
         )

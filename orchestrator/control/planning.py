@@ -6,16 +6,16 @@ import contextlib
 from collections.abc import Sequence
 
 from orchestrator import schema
+from orchestrator.analysis import store
+from orchestrator.analysis.summary import RunRecords
 from orchestrator.config.cell import Cell
 from orchestrator.config.hardware import is_cluster
 from orchestrator.control.creating import is_requested
 from orchestrator.errors import InputError, warn
 from orchestrator.predict.client import Listener, Request, plan_each
 from orchestrator.predict.plan import Plan
-from orchestrator.record import store
 from orchestrator.record.files import write_json
 from orchestrator.record.folder import Run
-from orchestrator.record.summary import RunRecords
 from orchestrator.report.advice import script_advice
 from orchestrator.report.failures import fix_line
 from orchestrator.report.labels import printable

@@ -11,7 +11,7 @@ from orchestrator.config.cell import Cell
 from orchestrator.control import creating
 from orchestrator.errors import InputError, warn
 from orchestrator.interpreter import copy_runtime, needs_runtime
-from orchestrator.record import store
+from orchestrator.record import lookup
 from orchestrator.record.folder import Run
 from orchestrator.record.result import Result
 from orchestrator.spec import GpuSpec, Spec
@@ -76,7 +76,7 @@ def _changed(run: Run, change: Cell) -> Run:
         is_other_work or (new.compile, new.recompute) != (old.compile, old.recompute)
     ):
         manifest = dataclasses.replace(manifest, arm_ids=(), is_baseline=creating.is_own_twin(new))
-        if is_other_work and manifest.baseline_id and store.baseline_of(run):
+        if is_other_work and manifest.baseline_id and lookup.baseline_of(run):
             warn(
                 f"{run.id} no longer does the work of its baseline {manifest.baseline_id}, so it gets no ratio"
             )

@@ -27,7 +27,7 @@ _PREFIX_PART = re.compile(
     rf"""\ *(?:
         (?i:\[rank[ :=]{{0,2}}(?P<rank>\d{{1,7}})(?:/\d+)?\]:?|rank[ _]?(?P<plain_rank>\d{{1,7}})(?::|\ \|))
       | \[\d+,(?P<mpi_rank>\d{{1,7}})\]<std(?:out|err)>:
-      | (?P<speaker>
+      | (?P<process>
             \d{{1,6}}:(?=\ |$|\[)                               # srun --label
           | \([^()]{{0,80}}pid=\d+[^()]{{0,60}}\) | \(raylet[^()]{{0,40}}\)
           | \[(?:[a-z_]+\d+|pod/[\w./-]+)\]:?                   # torchrun --tee, kubectl --prefix
@@ -107,15 +107,15 @@ def _read_prefix(row: str) -> list[re.Match[str]]:
 
 
 def _could_be_text(part: re.Match[str]) -> bool:
-    return part.lastgroup in (None, "speaker") and bool(_LABEL_OR_TEXT.fullmatch(part[0]))
+    return part.lastgroup in (None, "process") and bool(_LABEL_OR_TEXT.fullmatch(part[0]))
 
 
 def _parse(number: int, raw: str, parts: list[re.Match[str]]) -> Iterator[Line]:
     labels: tuple[str, ...] = ()
     rank = None
     for part in parts:
-        if part.lastgroup == "speaker":
-            labels += (part["speaker"],)
+        if part.lastgroup == "process":
+            labels += (part["process"],)
         elif part.lastgroup:
             rank = int(part[part.lastgroup])
             labels += (f"rank {rank}",)

@@ -11,15 +11,15 @@ from orchestrator.explain.diagnosis import Diagnosis
 from orchestrator.explain.excerpts import select_excerpts
 from orchestrator.explain.lines import split_lines
 from orchestrator.explain.messages import WORDINGS
+from orchestrator.explain.outputs import split_by_process
 from orchestrator.explain.source import read_blocks
 from orchestrator.explain.verdict import judge
-from orchestrator.explain.voices import gather_voices
 
 
 def diagnose_stream(stream: BinaryIO) -> Diagnosis:
     """Read to the end, once, without seeking."""
     anchors = {anchor for wording in WORDINGS for anchor in wording.anchors}
-    return judge(gather_voices(split_lines(select_excerpts(read_blocks(stream), anchors))))
+    return judge(split_by_process(split_lines(select_excerpts(read_blocks(stream), anchors))))
 
 
 def diagnose_file(path: str | os.PathLike[str]) -> Diagnosis:

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, Literal
 
-from orchestrator.explain.device_wordings import DEVICE, HEADLESS
-from orchestrator.explain.host_wordings import HOST, SHARED_MEMORY
-from orchestrator.explain.library_wordings import LIBRARIES, PINNED
-from orchestrator.explain.other_wordings import KILLED, LOOK_ALIKES
-from orchestrator.explain.voices import Voice
+from orchestrator.explain.outputs import ProcessOutput
 from orchestrator.explain.wording import Wording
+from orchestrator.explain.wordings.device import DEVICE, HEADLESS
+from orchestrator.explain.wordings.host import HOST, SHARED_MEMORY
+from orchestrator.explain.wordings.library import LIBRARIES, PINNED
+from orchestrator.explain.wordings.other import KILLED, LOOK_ALIKES
 from orchestrator.secrets import mask_excerpt
 
 WORDINGS = (*PINNED, *LIBRARIES, *DEVICE, *HOST, *SHARED_MEMORY, *KILLED, *LOOK_ALIKES)
@@ -62,7 +62,7 @@ class Message:
     """A place where a wording was meant, and not merely mentioned."""
 
     wording: Wording
-    voice: Voice
+    output: ProcessOutput
     start: int
     end: int
     tone: Tone
@@ -70,22 +70,22 @@ class Message:
 
     @property
     def row(self) -> int:
-        return self.voice.row_at(self.start)
+        return self.output.row_at(self.start)
 
     @property
     def position(self) -> int:
-        return self.voice.positions[self.row]
+        return self.output.positions[self.row]
 
     @property
     def rank(self) -> int | None:
         if self.wording.from_outside:
-            before = self.voice.dense[max(self.start - 40, 0) : self.start]
+            before = self.output.dense[max(self.start - 40, 0) : self.start]
             stated = re.search(r"(?<!_)rank:(\d{1,7})\(local_rank:\d+\)$", before)
-            return int(stated[1]) if stated else self.voice.lines[self.row].rank
-        return self.voice.rank_at(self.row)
+            return int(stated[1]) if stated else self.output.lines[self.row].rank
+        return self.output.rank_at(self.row)
 
     def evidence(self) -> str:
-        lead, span, trail = self.voice.quote(self.start, self.end)
+        lead, span, trail = self.output.quote(self.start, self.end)
         # Of the rest of the line, keep what names the error and what ends its sentence.
         ending = re.match(r".{0,120}?(?:\.(?= )|$)", trail)
         text = (lead if len(lead) < 120 else "") + span + (ending[0] if ending else "")
@@ -93,12 +93,12 @@ class Message:
 
     def ends_a_traceback(self) -> bool:
         return bool(
-            compiled(r", line \d+, in").search(self.voice.dense, max(self.start - 600, 0), self.start)
+            compiled(r", line \d+, in").search(self.output.dense, max(self.start - 600, 0), self.start)
         )
 
     def is_in_autotuning(self, since: int) -> bool:
         """Whether its own traceback, which began after the offset `since`, passes through a tuner."""
-        dense = self.voice.dense
+        dense = self.output.dense
         start = max(since, dense.rfind("traceback(mostrecent", 0, self.start), self.start - 8000)
         return bool(compiled(_TUNING_FRAME).search(dense, start, self.start))
 
@@ -108,8 +108,8 @@ def compiled(pattern: str) -> re.Pattern[str]:
     return re.compile(pattern.replace(" ", "").replace("SIZE", _SIZE))
 
 
-def find_messages(voice: Voice) -> list[Message]:
-    matches = sorted(_matches(voice), key=lambda match: match[1].start())
+def find_messages(output: ProcessOutput) -> list[Message]:
+    matches = sorted(_matches(output), key=lambda match: match[1].start())
     exact = [found.start() for wording, found in matches if not wording.vague]
     messages: list[Message] = []
     for index, (wording, found) in enumerate(matches):
@@ -117,7 +117,7 @@ def find_messages(voice: Voice) -> list[Message]:
             continue
         if wording.vague and wording.kind != "killed" and _any_near(exact, found.start()):
             continue
-        tone = _tone(wording, voice, found)
+        tone = _tone(wording, output, found)
         if tone is None:
             continue
         later = (
@@ -125,15 +125,15 @@ def find_messages(voice: Voice) -> list[Message]:
             for kin, other in matches[index + 1 : index + 9]
             if other.start() >= found.end() and _begins_another(wording, kin)
         )
-        limit = min(next(later, len(voice.dense)), found.start() + _MESSAGE_CHARS)
-        figures, end = _read_figures(wording, voice, found.start(), limit)
-        messages.append(Message(wording, voice, found.start(), max(end, found.end()), tone, figures))
+        limit = min(next(later, len(output.dense)), found.start() + _MESSAGE_CHARS)
+        figures, end = _read_figures(wording, output, found.start(), limit)
+        messages.append(Message(wording, output, found.start(), max(end, found.end()), tone, figures))
     return messages
 
 
-def _matches(voice: Voice) -> Iterator[tuple[Wording, re.Match[str]]]:
+def _matches(output: ProcessOutput) -> Iterator[tuple[Wording, re.Match[str]]]:
     for wording in WORDINGS:
-        found = list(compiled(wording.pattern).finditer(voice.dense))
+        found = list(compiled(wording.pattern).finditer(output.dense))
         # Of a flood, the first tell how it began and the last how it ended.
         del found[_MOST_MATCHES // 4 : -_MOST_MATCHES]
         yield from ((wording, match) for match in found)
@@ -149,32 +149,32 @@ def _begins_another(wording: Wording, later: Wording) -> bool:
     return later is wording or (bool(later.figures) and later is not HEADLESS)
 
 
-def _tone(wording: Wording, voice: Voice, found: re.Match[str]) -> Tone | None:
+def _tone(wording: Wording, output: ProcessOutput, found: re.Match[str]) -> Tone | None:
     """How it was said; None where it is only mentioned."""
-    nearby = voice.dense[max(found.start() - _NEARBY_CHARS, 0) : found.end() + _NEARBY_CHARS // 2]
+    nearby = output.dense[max(found.start() - _NEARBY_CHARS, 0) : found.end() + _NEARBY_CHARS // 2]
     if wording.unless and compiled(wording.unless).search(nearby):
         return None
     if wording.after and not compiled(wording.after).search(
-        voice.dense, max(found.start() - 400, 0), found.start()
+        output.dense, max(found.start() - 400, 0), found.start()
     ):
         return None
-    lead, span, trail = voice.quote(*found.span())
-    row = voice.row_at(found.start())
+    lead, span, trail = output.quote(*found.span())
+    row = output.row_at(found.start())
     # Rows of equal width can pass for one wrapped line, so the row is also judged alone.
-    readings = (lead + span + trail, voice.lines[row].text)
+    readings = (lead + span + trail, output.lines[row].text)
     if wording.shape and not any(re.search(wording.shape, text) for text in readings):
         return None
-    first = voice.first_row(row)
-    if (voice.is_source_code(first) or _CODE.match(lead)) and not _ANNOUNCED.search(lead):
+    first = output.first_row(row)
+    if (output.is_source_code(first) or _CODE.match(lead)) and not _ANNOUNCED.search(lead):
         return None
-    has_figures = "triedtoallocate" in voice.dense[found.start() : found.end() + 20]
+    has_figures = "triedtoallocate" in output.dense[found.start() : found.end() + 20]
     if not has_figures and _is_talk(wording, lead, trail):
         return None
     if wording.from_outside or wording.kind == "none":
         return "raised"
     if _SELF_CORRECTING.search(lead + trail):
         return None
-    if _WARNING.search(voice.lines[first].prefix + lead) or HANDLED.search(lead) or HANDLED.search(trail):
+    if _WARNING.search(output.lines[first].prefix + lead) or HANDLED.search(lead) or HANDLED.search(trail):
         return "handled"
     return "raised" if _RAISED.search(lead + span) else "printed"
 
@@ -187,30 +187,32 @@ def _is_talk(wording: Wording, lead: str, trail: str) -> bool:
     )
 
 
-def _read_figures(wording: Wording, voice: Voice, start: int, limit: int) -> tuple[dict[str, Any], int]:
+def _read_figures(
+    wording: Wording, output: ProcessOutput, start: int, limit: int
+) -> tuple[dict[str, Any], int]:
     figures: dict[str, Any] = {}
     end = start
     for name, pattern in wording.figures.items():
-        if found := compiled(pattern).search(voice.dense, start, limit):
+        if found := compiled(pattern).search(output.dense, start, limit):
             first, last = found.span(found.lastindex or 0)
             stop = found.end()
-            if last == stop and voice.dense[last - 1].isdigit():
-                last = stop = _end_of_number(voice, first, last)
-            is_bare_size = name.endswith("_bytes") and voice.dense[last - 1].isdigit()
-            figures[name] = _count(voice.dense[first:last] + wording.unit * is_bare_size)
+            if last == stop and output.dense[last - 1].isdigit():
+                last = stop = _end_of_number(output, first, last)
+            is_bare_size = name.endswith("_bytes") and output.dense[last - 1].isdigit()
+            figures[name] = _count(output.dense[first:last] + wording.unit * is_bare_size)
             end = max(end, stop)
-    listed = compiled(r"process \d+ has SIZE memory in use").findall(voice.dense, start, end)
+    listed = compiled(r"process \d+ has SIZE memory in use").findall(output.dense, start, end)
     if listed:
         figures.update(_share_out(sorted(map(_count, listed)), figures))
     return figures, end
 
 
-def _end_of_number(voice: Voice, first: int, last: int) -> int:
+def _end_of_number(output: ProcessOutput, first: int, last: int) -> int:
     """A number with nothing after it goes on in the next row only if that row holds nothing else."""
-    row = voice.row_at(first) + 1
-    while voice.offsets[row] < last and re.fullmatch(r"\d+[\"'.)]*\s*", voice.lines[row].text):
+    row = output.row_at(first) + 1
+    while output.offsets[row] < last and re.fullmatch(r"\d+[\"'.)]*\s*", output.lines[row].text):
         row += 1
-    return min(last, voice.offsets[row])
+    return min(last, output.offsets[row])
 
 
 def _share_out(processes: list[int], figures: dict[str, Any]) -> dict[str, int]:

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from orchestrator.explain.advice import Figures, diagnose, with_own_advice
-from orchestrator.explain.course import Course, Event
 from orchestrator.explain.diagnosis import OOM_KINDS, Diagnosis
+from orchestrator.explain.events import Event, LogEvents
 from orchestrator.explain.messages import Message, find_messages
-from orchestrator.explain.voices import Voice
+from orchestrator.explain.outputs import ProcessOutput
 from orchestrator.secrets import mask_excerpt
 
 # torch's advice names the setting in every message, so that mention proves nothing.
@@ -21,82 +21,84 @@ _EXPANDABLE = re.compile(
 )
 
 
-def judge(voices: Sequence[Voice]) -> Diagnosis:
-    if not voices:
+def judge(outputs: Sequence[ProcessOutput]) -> Diagnosis:
+    if not outputs:
         return replace(diagnose("none", Figures()), summary="The log is empty.")
-    messages = [message for voice in voices for message in find_messages(voice)]
+    messages = [message for output in outputs for message in find_messages(output)]
     messages.sort(key=lambda message: (message.position, message.start))
-    course = Course(voices, messages)
+    events = LogEvents(outputs, messages)
     failures = [message for message in messages if message.wording.kind != "none"]
     fatal = [
         message
         for index, message in enumerate(failures)
-        if not _was_survived(message, failures[index + 1 : index + 50], course)
+        if not _was_survived(message, failures[index + 1 : index + 50], events)
     ]
     ooms = [message for message in fatal if message.wording.kind in OOM_KINDS]
     kills = [message for message in fatal if message.wording.kind == "killed"]
     if ooms:
-        return _explain(_best_account(ooms), kills, course, voices)
-    kills = [kill for kill in kills if not _was_a_consequence(kill, messages, course)]
+        return _explain(_best_account(ooms), kills, events, outputs)
+    kills = [kill for kill in kills if not _was_a_consequence(kill, messages, events)]
     if kills:
-        return _explain(kills[0], kills, course, voices)
-    return _all_clear(messages, course)
+        return _explain(kills[0], kills, events, outputs)
+    return _all_clear(messages, events)
 
 
-def _was_survived(message: Message, later: Sequence[Message], course: Course) -> bool:
+def _was_survived(message: Message, later: Sequence[Message], events: LogEvents) -> bool:
     position, rank = message.position, message.rank
-    progress = course.next("progress", position, rank)
-    success = course.next("success", position, rank)
-    retry = course.next("retry", position - 1, rank)
+    progress = events.next("progress", position, rank)
+    success = events.next("success", position, rank)
+    retry = events.next("retry", position - 1, rank)
     if message.tone == "handled" or retry:
         since = position if message.tone == "handled" or retry is None else retry.position
-        if progress or success or _next_trouble(message, since, later, course) is not None:
+        if progress or success or _next_trouble(message, since, later, events) is not None:
             return True
     if message.tone == "handled":
-        return course.next("sign_off", position, rank) is not None
+        return events.next("sign_off", position, rank) is not None
     if progress is None:
         # A batch script goes on to print its last words after a crash.
         return success is not None and not (message.wording.from_outside or message.ends_a_traceback())
-    return message.tone == "printed" or _outlived_an_error(message, progress, later, course)
+    return message.tone == "printed" or _outlived_an_error(message, progress, later, events)
 
 
-def _outlived_an_error(message: Message, progress: Event, later: Sequence[Message], course: Course) -> bool:
+def _outlived_an_error(
+    message: Message, progress: Event, later: Sequence[Message], events: LogEvents
+) -> bool:
     """One line of progress is not enough here: buffers are flushed, and other ranks print, after a death."""
     rank = message.rank
-    trouble = _next_trouble(message, progress.position, later, course)
-    bad_exit = course.next("bad_exit", progress.position)
+    trouble = _next_trouble(message, progress.position, later, events)
+    bad_exit = events.next("bad_exit", progress.position)
     if trouble is not None and (bad_exit is None or trouble <= bad_exit.position):
         return True
     if bad_exit:
         return False
-    if course.next("success", progress.position, rank) or course.next("sign_off", progress.position, rank):
+    if events.next("success", progress.position, rank) or events.next("sign_off", progress.position, rank):
         return True
-    before = course.last("progress", message.position)
-    further = course.next("progress", progress.position + 1, rank)
+    before = events.last("progress", message.position)
+    further = events.next("progress", progress.position + 1, rank)
     return bool(before and further and before.counters <= progress.counters <= further.counters)
 
 
-def _next_trouble(message: Message, since: int, later: Sequence[Message], course: Course) -> int | None:
+def _next_trouble(message: Message, since: int, later: Sequence[Message], events: LogEvents) -> int | None:
     """Where the same process next fails. The dead say no more, so that shows that it lived."""
     positions = [
         other.position
         for other in later
         if other.position > since and (other.wording.from_outside or other.rank == message.rank)
     ]
-    error = course.next("error", since, message.rank)
+    error = events.next("error", since, message.rank)
     if error and error.rank == message.rank:
         positions.append(error.position)
     return min(positions, default=None)
 
 
-def _was_a_consequence(kill: Message, messages: Sequence[Message], course: Course) -> bool:
+def _was_a_consequence(kill: Message, messages: Sequence[Message], events: LogEvents) -> bool:
     """Schedulers and launchers end a job with SIGKILL once it is over for another reason."""
-    progress = course.last("progress", kill.position)
+    progress = events.last("progress", kill.position)
     since = progress.position if progress else 0
     reasons = [other for other in messages if other.wording.kind == "none" and other.wording.from_outside]
     if any(since <= reason.position < kill.position for reason in reasons):
         return True
-    error = course.next("error", since)
+    error = events.next("error", since)
     return kill.wording.vague and error is not None and error.position < kill.position
 
 
@@ -107,7 +109,7 @@ def _best_account(ooms: Sequence[Message]) -> Message:
         other
         for other in ooms
         if other.wording.kind == first.wording.kind
-        and (first.wording.from_outside or (other.voice is first.voice and other.rank == first.rank))
+        and (first.wording.from_outside or (other.output is first.output and other.rank == first.rank))
     ]
     if first.figures:
         return first
@@ -115,30 +117,30 @@ def _best_account(ooms: Sequence[Message]) -> Message:
 
 
 def _explain(
-    message: Message, kills: Sequence[Message], course: Course, voices: Sequence[Voice]
+    message: Message, kills: Sequence[Message], events: LogEvents, outputs: Sequence[ProcessOutput]
 ) -> Diagnosis:
     wording, rank = message.wording, message.rank
     if rank is None and wording.from_outside:
         rank = _killed_rank(kills)
-    earlier = [course.last(happening, message.position) for happening in ("progress", "error")]
-    since = max((_offset(event) for event in earlier if event and event.voice is message.voice), default=0)
+    earlier = [events.last(kind, message.position) for kind in ("progress", "error")]
+    since = max((_offset(event) for event in earlier if event and event.output is message.output), default=0)
     figures = Figures(
         rank=rank,
         autotuning=message.is_in_autotuning(since),
-        expandable_segments=any(_EXPANDABLE.search(voice.dense) for voice in voices),
+        expandable_segments=any(_EXPANDABLE.search(output.dense) for output in outputs),
         **message.figures,
     )
     diagnosis = diagnose(wording.kind, figures, wording.remedy, wording.cause)
     if wording.advice:
         diagnosis = with_own_advice(diagnosis, figures, wording.advice)
-    if course.next("progress", message.position, message.rank):
+    if events.next("progress", message.position, message.rank):
         note = " Lines of training follow, with no sign of a retry or a finish: check that the job did stop."
         diagnosis = replace(diagnosis, advice=diagnosis.advice + note)
     return _citing(diagnosis, message)
 
 
 def _offset(event: Event) -> int:
-    return event.voice.offsets[event.row]
+    return event.output.offsets[event.row]
 
 
 def _killed_rank(kills: Sequence[Message]) -> int | None:
@@ -146,16 +148,16 @@ def _killed_rank(kills: Sequence[Message]) -> int | None:
     return next((kill.rank for kill in reversed(kills) if kill.rank is not None), None)
 
 
-def _all_clear(messages: Sequence[Message], course: Course) -> Diagnosis:
+def _all_clear(messages: Sequence[Message], events: LogEvents) -> Diagnosis:
     diagnosis = diagnose("none", Figures())
     end = sys.maxsize
-    progress = course.last("progress", end)
-    error = course.next("error", progress.position if progress else 0)
+    progress = events.last("progress", end)
+    error = events.next("error", progress.position if progress else 0)
     notices = [message for message in messages if message.wording.kind == "none"]
     survived = [message for message in messages if message.wording.kind in OOM_KINDS]
     notice = max(reversed(notices), key=lambda message: not message.wording.vague, default=None)
     if error and not any(message.position == error.position for message in notices):
-        line = error.voice.lines[error.row]
+        line = error.output.lines[error.row]
         summary = "The log ends in an error that is not about memory."
         return replace(diagnosis, summary=summary, evidence=mask_excerpt(line.text)[:300], line=line.number)
     if survived and not (notice and notice.wording.from_outside):
@@ -169,5 +171,5 @@ def _all_clear(messages: Sequence[Message], course: Course) -> Diagnosis:
 
 
 def _citing(diagnosis: Diagnosis, message: Message) -> Diagnosis:
-    line = message.voice.lines[message.row].number
+    line = message.output.lines[message.row].number
     return replace(diagnosis, source=message.wording.source, evidence=message.evidence(), line=line)

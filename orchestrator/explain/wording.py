@@ -1,6 +1,6 @@
 """One way in which a program says that memory ran out, or a look-alike that means something else.
 
-Patterns are matched against condensed text (see `voices.condense`): write them in lower case and without
+Patterns are matched against condensed text (see `outputs.condense`): write them in lower case and without
 quotes. Their spaces are for the reader, and SIZE stands for a number with its unit.
 """
 

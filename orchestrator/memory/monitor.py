@@ -10,8 +10,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol, SupportsFloat
 
-from orchestrator.memory import host
-from orchestrator.memory.meter import Meter, Reading
+from orchestrator.memory.meters import host
+from orchestrator.memory.meters.meter import Meter, Reading
 from orchestrator.record.beat import BeatWriter
 from orchestrator.record.events import EventLog
 from orchestrator.secrets import redact

@@ -118,7 +118,7 @@ class Agent:
 
     def _has_died(self, rank: int, beat: Beat) -> bool:
         if beat.state == "failed":
-            return not peers.timed_out(beat.last_words)  # that is a hang, as its keeper is about to say
+            return not peers.timed_out(beat.error)  # that is a hang, as its keeper is about to say
         if not beat.is_live or os.path.exists(f"/proc/{beat.pid}"):
             return False
         later = self._beats().get(rank)  # it may have finished between the two looks

@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from orchestrator import processes
-from orchestrator.memory import host
+from orchestrator.memory.meters import host
 from orchestrator.node.oom_killer import OomWatch
 from orchestrator.node.rank import run_rank
 from orchestrator.record import peers
@@ -148,7 +148,7 @@ class Keeper:
         if code == 0 and beat and (beat.state == "exiting" or (beat.is_live and self._attempt.spec.script)):
             self._log.append("done", time=ended)
             self._beat.set_state("done")
-        words = read_tail(self._output, 2**16) if code == -signal.SIGABRT else beat.last_words if beat else ""
+        words = read_tail(self._output, 2**16) if code == -signal.SIGABRT else beat.error if beat else ""
         gave_up = not self._was_asked and peers.timed_out(words)
         if gave_up:
             self._attempt.request_stop("hung", f"rank {self._rank} timed out in a collective")

@@ -9,11 +9,10 @@ import time
 from pathlib import Path
 
 from orchestrator import schema
-from orchestrator.errors import InputError
-from orchestrator.predict.plan import UntraceableError
+from orchestrator.analysis.summary import RunRecords
+from orchestrator.errors import InputError, UntraceableError
 from orchestrator.record.folder import Attempt, Ending, Run
 from orchestrator.record.result import Result
-from orchestrator.record.summary import RunRecords
 
 
 def plan_recomputation(attempt: Attempt) -> None:

@@ -53,7 +53,7 @@ def _meter(device_name: str) -> dict[str, Any]:
     """Hold a tensor of known size and drop it. The meter must see the rise, the peak and the fall."""
     import torch
 
-    from orchestrator.memory.meter import open_meter
+    from orchestrator.memory.meters import open_meter
 
     device = torch.device(device_name)
     meter, note = open_meter(device, None)

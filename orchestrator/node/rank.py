@@ -1,4 +1,4 @@
-"""A rank's process: its device, its monitor and its last words, around a workload or a script."""
+"""A rank's process: its device, its monitor and the record of its error, around a workload or a script."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ import threading
 from typing import TYPE_CHECKING, NoReturn
 
 from orchestrator.errors import InputError
-from orchestrator.memory.last_words import record_error
-from orchestrator.memory.meter import open_meter
+from orchestrator.memory.failure import record_error
+from orchestrator.memory.meters import open_meter
 from orchestrator.memory.monitor import Monitor
 from orchestrator.record import snapshot
 from orchestrator.record.beat import BeatWriter

@@ -10,15 +10,16 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Protocol, TypeVar
 
 from orchestrator import processes
+from orchestrator.analysis import store
+from orchestrator.analysis.summary import RunRecords
+from orchestrator.analysis.verdict import judge
 from orchestrator.errors import InputError
 from orchestrator.node import preparing
 from orchestrator.node.clock import RunningClock
 from orchestrator.node.watchdog import Watchdog
-from orchestrator.record import store
+from orchestrator.record import lookup
 from orchestrator.record.folder import Attempt, Ending, Run
 from orchestrator.record.result import Result
-from orchestrator.record.summary import RunRecords
-from orchestrator.record.verdict import judge
 from orchestrator.tracking.process import streaming
 
 T = TypeVar("T")
@@ -66,7 +67,7 @@ def record(run: Run, nodes: Nodes, retry_on: Collection[str] = (), requeue_on: C
                 if not goes_on:
                     break
         store.refresh_arms(run)
-    twin = store.script_twin(run)
+    twin = lookup.script_twin(run)
     return record(twin, nodes, retry_on, requeue_on) if twin else False
 
 

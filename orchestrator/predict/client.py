@@ -17,15 +17,14 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from orchestrator import plugins, processes, schema
-from orchestrator.errors import InputError, warn
+from orchestrator.devices import local_card
+from orchestrator.errors import InputError, UntraceableError, warn
 from orchestrator.interpreter import copy_runtime, module_command, needs_runtime, node_command
 from orchestrator.predict.plan import Plan
 from orchestrator.recompute.plan import RecomputePlan
 from orchestrator.secrets import redact
 from orchestrator.spec import LauncherSpec, Spec
 from orchestrator.tracing import errors
-from orchestrator.tracing.card.properties import local_card
-from orchestrator.tracing.errors import UntraceableError
 from orchestrator.withheld import reveal
 
 T = TypeVar("T")

@@ -8,12 +8,12 @@ import math
 from collections.abc import Iterable
 
 from orchestrator.errors import InputError
+from orchestrator.kinds import Kind
 from orchestrator.predict import remedies
+from orchestrator.predict.candidates import Candidate, Candidates
 from orchestrator.predict.plan import Fix
 from orchestrator.predict.remedies import Remedy
-from orchestrator.predict.trials import Trial, Trials
 from orchestrator.spec import Spec
-from orchestrator.tracing.trace import Kind
 from orchestrator.units import MIB
 
 _MOST_SLICINGS_TRIED = 4
@@ -21,19 +21,19 @@ _MOST_PRECISION_GAIN = 3
 _COARSE_BUDGETS = 256 * MIB
 
 
-def find_fixes(trials: Trials, original: Trial) -> list[Fix]:
+def find_fixes(candidates: Candidates, original: Candidate) -> list[Fix]:
     """Fastest first. Among equals, those that keep the numbers, and then those that disturb least."""
-    spec, search = original.spec, _Search(trials, original)
-    piles = list(remedies.piles(spec))
+    spec, search = original.spec, _Search(candidates, original)
+    combinations = list(remedies.combinations(spec))
     if search.state_matters:
         for remedy in (*remedies.settings(spec), *remedies.sharding(spec)):
             search.attempt(remedy)
     search.first_that_fits(search.smaller_batches(exact=True))
     if search.state_matters and not search.has_exact_fix:
-        search.first_that_fits(piles)
+        search.first_that_fits(combinations)
     for remedy in remedies.recomputation(spec):
         search.attempt(remedy)
-    for pile in piles:
+    for pile in combinations:
         for more in (search.smaller_batches(exact=True), remedies.recomputation(spec)):
             if search.state_matters and not search.has_exact_fix:
                 search.first_that_fits(pile + remedy for remedy in more)
@@ -42,7 +42,7 @@ def find_fixes(trials: Trials, original: Trial) -> list[Fix]:
     if not spec.compile.is_eager:
         search.attempt(remedies.EAGER)
     if not search.fixes:
-        search.first_that_fits(piles[-1] + remedy for remedy in search.smaller_batches(exact=False))
+        search.first_that_fits(combinations[-1] + remedy for remedy in search.smaller_batches(exact=False))
     # A tight fit is worth listing only where nothing of its sort has room to spare.
     roomy = {fix.changes_numbers for fix in search.fixes if fix.verdict == "fits"}
     fixes = [fix for fix in search.fixes if fix.verdict == "fits" or fix.changes_numbers not in roomy]
@@ -51,9 +51,9 @@ def find_fixes(trials: Trials, original: Trial) -> list[Fix]:
     )
 
 
-def script_fixes(trials: Trials, original: Trial, largest_batch: int | None) -> list[Fix]:
+def script_fixes(candidates: Candidates, original: Candidate, largest_batch: int | None) -> list[Fix]:
     """Of a script, we can change only the allocator, and the batch if it takes that as an argument."""
-    search = _Search(trials, original)
+    search = _Search(candidates, original)
     search.first_that_fits(remedies.allocator(original.spec))
     if largest_batch and largest_batch < original.spec.batch_size:
         search.attempt(remedies.smaller_batch(largest_batch))
@@ -61,20 +61,20 @@ def script_fixes(trials: Trials, original: Trial, largest_batch: int | None) -> 
 
 
 class _Search:
-    def __init__(self, trials: Trials, original: Trial) -> None:
+    def __init__(self, candidates: Candidates, original: Candidate) -> None:
         self.fixes: list[Fix] = []
-        self._trials, self._original = trials, original
+        self._candidates, self._original = candidates, original
         self.state_matters = _state_matters(original)
-        """Whether some trial so far would fit without its weights, their state and its fragments."""
+        """Whether some candidate so far would fit without its weights, their state and its fragments."""
         self._tried = [Remedy().settings]
-        self._eager = trials.run(original.spec.changed(remedies.EAGER.changes))
+        self._eager = candidates.run(original.spec.changed(remedies.EAGER.changes))
 
     @property
     def has_exact_fix(self) -> bool:
         return any(fix.verdict == "fits" and not fix.changes_numbers for fix in self.fixes)
 
-    def first_that_fits(self, candidates: Iterable[Remedy]) -> None:
-        any(map(self.attempt, candidates))
+    def first_that_fits(self, ordered: Iterable[Remedy]) -> None:
+        any(map(self.attempt, ordered))
 
     def attempt(self, remedy: Remedy) -> bool:
         """Whether it fits with room to spare."""
@@ -87,25 +87,36 @@ class _Search:
                 return False
             if not spec.compile.is_eager and not self._is_worth_compiling(spec):
                 return False
-            trial = self._trials.run(spec)
-            if spec.recompute.budget == "auto" and self._trials.capacity and trial.verdict != "oom":
+            candidate = self._candidates.run(spec)
+            if spec.recompute.budget == "auto" and self._candidates.capacity and candidate.verdict != "oom":
                 # `auto` would later mean the card or the limit, which is not the capacity at hand.
-                size = f"{-(-trial.peak // MIB)}MiB" if trial.peak > _COARSE_BUDGETS else str(trial.peak)
+                size = (
+                    f"{-(-candidate.peak // MIB)}MiB"
+                    if candidate.peak > _COARSE_BUDGETS
+                    else str(candidate.peak)
+                )
                 return self.attempt(dataclasses.replace(remedy + remedies.within(size), why=remedy.why))
         except InputError:
             return False
-        self.state_matters |= not remedy.changes_numbers and _state_matters(trial)
-        is_better = trial.verdict != original.verdict or trial.replay.reserved < original.replay.reserved
-        if is_better and (trial.verdict == "fits" or (trial.verdict, original.verdict) == ("tight", "oom")):
-            device_bytes, flops = trial.room.device_bytes(trial.replay), self._trials.extra_flops_ratio(trial)
-            needed = trial.room.needed_bytes(trial.replay)
-            time = trial.seconds / original.seconds - 1 if original.seconds else 0.0
-            assert trial.verdict
-            marks = remedy.changes_numbers, remedy.why, trial.verdict
+        self.state_matters |= not remedy.changes_numbers and _state_matters(candidate)
+        is_better = (
+            candidate.verdict != original.verdict or candidate.replay.reserved < original.replay.reserved
+        )
+        if is_better and (
+            candidate.verdict == "fits" or (candidate.verdict, original.verdict) == ("tight", "oom")
+        ):
+            device_bytes, flops = (
+                candidate.memory.device_bytes(candidate.replay),
+                self._candidates.extra_flops_ratio(candidate),
+            )
+            needed = candidate.memory.needed_bytes(candidate.replay)
+            time = candidate.seconds / original.seconds - 1 if original.seconds else 0.0
+            assert candidate.verdict
+            marks = remedy.changes_numbers, remedy.why, candidate.verdict
             self.fixes.append(
                 Fix(remedy.overrides, remedy.changes, device_bytes, flops, *marks, needed, time)
             )
-        return trial.verdict == "fits"
+        return candidate.verdict == "fits"
 
     def smaller_batches(self, exact: bool) -> list[Remedy]:
         """Smaller evaluation batches where those are the trouble, else more and more slices of the batch."""
@@ -120,7 +131,7 @@ class _Search:
         if spec.optimizer.name == "algoperf" or exact == bool(effects):
             return []
         counts = [count for count in _divisors(spec.batch_per_rank) if count > spec.accumulate]
-        judge = self._original.room.judge
+        judge = self._original.memory.judge
 
         def is_likely(count: int) -> bool:
             return judge(replay.trace.stretched(spec.accumulate / count))[0] != "oom"
@@ -130,7 +141,7 @@ class _Search:
 
     def _is_hopeless(self, spec: Spec) -> bool:
         """Bounds that spare a trace, where a remedy is far from enough."""
-        original, capacity = self._original, self._original.room.capacity or 0
+        original, capacity = self._original, self._original.memory.capacity or 0
         trace = original.replay.trace
         if spec.precision != original.spec.precision:
             return original.replay.kinds_at_peak()[Kind.ACTIVATIONS] > _MOST_PRECISION_GAIN * capacity
@@ -143,7 +154,8 @@ class _Search:
         if not spec.eval.every and spec.compile.is_eager and 2 * max(sizes, default=0) > capacity:
             return True
         return (
-            spec.recompute.name == "cheap" and (self._trials.recomputation(spec).peak_bytes or 0) > capacity
+            spec.recompute.name == "cheap"
+            and (self._candidates.recomputation(spec).peak_bytes or 0) > capacity
         )
 
     def _is_worth_compiling(self, spec: Spec) -> bool:
@@ -152,13 +164,13 @@ class _Search:
             return False
         if spec.recompute.budget or spec.memory != self._original.spec.memory:
             return True
-        lack = self._original.replay.reserved - (self._original.room.comfortable or 0)
-        return self._eager.peak - self._trials.run(spec.changed(remedies.EAGER.changes)).peak > lack / 2
+        lack = self._original.replay.reserved - (self._original.memory.comfortable or 0)
+        return self._eager.peak - self._candidates.run(spec.changed(remedies.EAGER.changes)).peak > lack / 2
 
 
-def _state_matters(trial: Trial) -> bool:
-    at_peak = trial.replay.kinds_at_peak()
-    return at_peak[Kind.BATCH] + at_peak[Kind.ACTIVATIONS] < (trial.room.comfortable or 0)
+def _state_matters(candidate: Candidate) -> bool:
+    at_peak = candidate.replay.kinds_at_peak()
+    return at_peak[Kind.BATCH] + at_peak[Kind.ACTIVATIONS] < (candidate.memory.comfortable or 0)
 
 
 def _divisors(number: int) -> list[int]:

@@ -7,10 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict
 
-from orchestrator.tracing.errors import UntraceableError
 from orchestrator.tracing.trace import Engine
-
-__all__ = ["Fix", "Plan", "RankBytes", "UntraceableError", "Verdict"]
 
 Verdict = Literal["fits", "tight", "oom"]
 
@@ -81,6 +78,8 @@ class Plan:
     """The host memory that a rank's process needs at its peak."""
     step_seconds: float | None = None
     """A steady step on a card, if the data keeps up."""
+    broad_kinds: dict[str, int] = field(default_factory=dict)
+    """`allocated_bytes` by the kinds of a run's `attribution`, so that the two can be set side by side."""
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)

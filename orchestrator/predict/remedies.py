@@ -72,7 +72,7 @@ def sharding(spec: Spec) -> Iterator[Remedy]:
         yield Remedy({"parallel": "fsdp"}, "Shards the weights, gradients and state, for more communication.")
 
 
-def piles(spec: Spec) -> Iterator[Remedy]:
+def combinations(spec: Spec) -> Iterator[Remedy]:
     """All the cheap settings at once, and then with each sharding. One alone may only move the peak."""
     yield sum(settings(spec), Remedy())
     for each in sharding(spec):

@@ -12,15 +12,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from orchestrator import processes, schema
-from orchestrator.errors import InputError
+from orchestrator.errors import InputError, UntraceableError
 from orchestrator.predict.client import REPLIES, REQUEST, Request
 from orchestrator.record import snapshot
 from orchestrator.spec import Spec
 from orchestrator.tracing import engines, sandbox
-from orchestrator.tracing.errors import UntraceableError
 
 if TYPE_CHECKING:
-    from orchestrator.predict.forecast import Forecaster
+    from orchestrator.predict.predictor import Predictor
 
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
@@ -33,22 +32,22 @@ def main(folder: Path) -> None:
     faulthandler.enable()
     data = json.loads((folder / REQUEST).read_text())
     specs = [schema.load(Spec, each) for each in data.pop("specs")]
-    request, forecaster = Request(**data), None
+    request, predictor = Request(**data), None
     for spec in specs:
         try:
-            if forecaster is None:
+            if predictor is None:
                 reply("progress", "Starting torch; the first plan also builds the emulated card")
-                forecaster = _start(spec, request, folder)
-                forecaster.on_progress = lambda text: reply("progress", text)
-                forecaster.on_verdict = lambda plan: reply("verdict", plan.to_json())
-            reply("result", _answer(forecaster, spec, request))
+                predictor = _start(spec, request, folder)
+                predictor.on_progress = lambda text: reply("progress", text)
+                predictor.on_verdict = lambda plan: reply("verdict", plan.to_json())
+            reply("result", _answer(predictor, spec, request))
         except UntraceableError as error:
             reply("untraceable", error.reason)
         except InputError as error:
             reply("error", str(error))
 
 
-def _start(spec: Spec, request: Request, folder: Path) -> Forecaster:
+def _start(spec: Spec, request: Request, folder: Path) -> Predictor:
     if spec.script:
         processes.adopt_orphans()
         sys.dont_write_bytecode = True
@@ -61,13 +60,13 @@ def _start(spec: Spec, request: Request, folder: Path) -> Forecaster:
     # Imports make a million objects that never die, and frequent collections would only walk over them.
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     tracing = engines.start(spec, request.steps or engines.STEPS, request.on_card, folder)
-    from orchestrator.predict.forecast import Forecaster
+    from orchestrator.predict.predictor import Predictor
 
     gc.freeze()
-    return Forecaster(request.capacity_bytes, tracing)
+    return Predictor(request.capacity_bytes, tracing)
 
 
-def _answer(forecaster: Forecaster, spec: Spec, request: Request) -> Any:
+def _answer(predictor: Predictor, spec: Spec, request: Request) -> Any:
     import torch
 
     os.environ["WORLD_SIZE"] = str(spec.world_size)
@@ -76,10 +75,10 @@ def _answer(forecaster: Forecaster, spec: Spec, request: Request) -> Any:
     shares_node = (spec.launcher.ranks_per_node or 1) > 1 and "OMP_NUM_THREADS" not in os.environ
     torch.set_num_threads(1 if shares_node or spec.device == "cuda" else threads)
     if request.task == "recompute":
-        return forecaster.trials(spec).recomputation(spec).to_json()
+        return predictor.candidates(spec).recomputation(spec).to_json()
     if request.task == "after_oom":
-        return forecaster.plan_after_oom(spec, request.shortfall_bytes).to_json()
-    return forecaster.plan(spec, request.fixes, request.max_batch).to_json()
+        return predictor.plan_after_oom(spec, request.shortfall_bytes).to_json()
+    return predictor.plan(spec, request.fixes, request.max_batch).to_json()
 
 
 @functools.cache

@@ -12,8 +12,9 @@ import torch
 from torch import nn
 
 from orchestrator.errors import InputError
-from orchestrator.recompute import internals, patching, rewrite, symbolic
-from orchestrator.recompute.patching import Function, attribute
+from orchestrator.patches import Function
+from orchestrator.recompute import internals, modules, rewrite, symbolic
+from orchestrator.recompute.modules import attribute
 from orchestrator.recompute.plan import RecomputePlan, Segment, Trace
 from orchestrator.recompute.replay import State, recomputed
 
@@ -35,33 +36,33 @@ def apply_plan(model: nn.Module, plan: RecomputePlan) -> None:
         if segment.steps is None:
             module = _find(model, segment.module)
             _recompute_whole(module, segment, State(_paths_within(module, state), not _is_torchs(module)))
-    patching.turn_off_kv_cache(model)
+    modules.turn_off_kv_cache(model)
 
 
 def _recompute_whole(module: nn.Module, segment: Segment, state: State) -> None:
-    plain = patching.current_forward(module)
+    plain = modules.current_forward(module)
 
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if torch.is_grad_enabled():
-            if not patching.has_kv_cache(args, kwargs):
+            if not modules.has_kv_cache(args, kwargs):
                 return recomputed(plain, self, args, kwargs, state, segment.copy_inputs)
             _warn(self, _KV_CACHE)
         return plain(self, *args, **kwargs)
 
-    patching.replace_forward(module, forward)
+    modules.replace_forward(module, forward)
 
 
 def _recompute_steps(module: nn.Module, rewriter: _Rewriter) -> None:
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if self.training and torch.is_grad_enabled():
             arguments = symbolic.describe_call(args, kwargs)
-            function = _KV_CACHE if patching.has_kv_cache(args, kwargs) else rewriter.find(self, arguments)
+            function = _KV_CACHE if modules.has_kv_cache(args, kwargs) else rewriter.find(self, arguments)
             if not isinstance(function, str):
                 return function(self, *symbolic.traced_values(arguments, args, kwargs))
             _warn(self, function)
         return rewriter.plain(self, *args, **kwargs)
 
-    patching.replace_forward(module, forward)
+    modules.replace_forward(module, forward)
 
 
 class _Version(NamedTuple):
@@ -77,7 +78,7 @@ class _Rewriter:
     def __init__(
         self, module: nn.Module, record: Trace, ranges: Sequence[tuple[int, int]], state: Sequence[str]
     ) -> None:
-        self.plain = patching.current_forward(module)
+        self.plain = modules.current_forward(module)
         self._record, self._ranges, self._state = record, ranges, state
         self._inlined: list[str] = []
         self._versions: list[_Version] = []
@@ -117,7 +118,7 @@ class _Rewriter:
 def _settings(module: nn.Module, inlined: Iterable[str]) -> list[tuple[str, Any]]:
     """The plain attributes, such as `training` or a dropout rate, which a trace takes as constants."""
     return [
-        (patching.join(path, name), value)
+        (modules.join(path, name), value)
         for path in ("", *inlined)
         for name, value in vars(attribute(module, path)).items()
         if value is None or isinstance(value, bool | int | float | str)
@@ -171,7 +172,7 @@ def _state_by_module(model: nn.Module, planned: Iterable[str]) -> dict[nn.Module
     state = {
         module: [name for name, _ in module.named_buffers(recurse=False)]
         for module in model.modules()
-        if patching.keeps_statistics(module)
+        if modules.keeps_statistics(module)
     }
     for path in planned:
         owner, _, name = path.rpartition(".")
@@ -181,7 +182,7 @@ def _state_by_module(model: nn.Module, planned: Iterable[str]) -> dict[nn.Module
 
 def _paths_within(module: nn.Module, state: dict[nn.Module, list[str]]) -> list[str]:
     return [
-        patching.join(path, name) for path, inner in module.named_modules() for name in state.get(inner, ())
+        modules.join(path, name) for path, inner in module.named_modules() for name in state.get(inner, ())
     ]
 
 

@@ -26,7 +26,7 @@ __all__ = [
 
 
 @contextlib.contextmanager
-def on_its_own() -> Iterator[None]:
+def in_default_modes() -> Iterator[None]:
     """Set aside the caller's dispatch modes, default device, autocast and gradient mode."""
     device = contextlib.nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
     with without_dispatch_modes(), device, torch.autocast("cpu", enabled=False), torch.enable_grad():

@@ -13,7 +13,8 @@ from typing import Any
 
 from torch import fx, nn
 
-from orchestrator.recompute.patching import Function, attribute
+from orchestrator.patches import Function
+from orchestrator.recompute.modules import attribute
 from orchestrator.recompute.symbolic import Traced
 
 Wrappers = Mapping[tuple[int, int], Callable[[Function], Function]]

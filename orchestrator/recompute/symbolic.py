@@ -28,10 +28,11 @@ import numpy as np
 import torch
 from torch import fx, nn
 
+from orchestrator.errors import DataDependentError
+from orchestrator.patches import Function
 from orchestrator.recompute import internals
-from orchestrator.recompute.patching import Function, current_forward, has_children
+from orchestrator.recompute.modules import current_forward, has_children
 from orchestrator.recompute.plan import Trace
-from orchestrator.tracing.errors import DataDependentError
 
 _TRACED = "..."
 _ENTRY = "target"

@@ -38,7 +38,7 @@ class Beat:
     compiler_busy: bool
     state: str
     """`running`; `exiting`, while its threads and exit handlers finish; `done`, `suspended` or `failed`."""
-    last_words: str
+    error: str
 
     @property
     def is_live(self) -> bool:
@@ -76,8 +76,8 @@ class BeatWriter:
         """The host memory of the rank's children, and the part of it that caches files."""
         return _CHILDREN.unpack_from(self._map, _SIZE) if len(self._map) > _SIZE else (0, 0)
 
-    def finish(self, state: str, last_words: str = "") -> None:
-        words = last_words.encode(errors="replace")[: _SIZE - _WORDS_AT]
+    def finish(self, state: str, error: str = "") -> None:
+        words = error.encode(errors="replace")[: _SIZE - _WORDS_AT]
         self._map[_WORDS_AT : _WORDS_AT + len(words)] = words
         self._state = state
         self._write_state()

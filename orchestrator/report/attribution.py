@@ -8,7 +8,9 @@ from typing import NamedTuple
 from rich.console import Console
 from rich.text import Text
 
-from orchestrator.record.findings_attribution import KINDS, Attribution, Moment, attribution_of
+from orchestrator.analysis.attribution import attribution_of
+from orchestrator.kinds import KINDS
+from orchestrator.record.attribution import Attribution, Moment
 from orchestrator.record.result import Result
 from orchestrator.report.labels import printable
 from orchestrator.report.tables import Column, print_table

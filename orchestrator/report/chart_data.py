@@ -8,13 +8,14 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from orchestrator.analysis.attribution import attribution_of
+from orchestrator.analysis.summary import RunRecords
 from orchestrator.errors import InputError
+from orchestrator.record.attribution import Attribution
 from orchestrator.record.digest import AttemptRecords
-from orchestrator.record.findings_attribution import Attribution, attribution_of
 from orchestrator.record.folder import Run
 from orchestrator.record.result import STEP_PHASES, Phase, Result
 from orchestrator.record.series import Point, highest
-from orchestrator.record.summary import RunRecords
 from orchestrator.report.labels import labels, printable
 
 MOST_RANKS_DRAWN = 8

@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.text import Text
 
+from orchestrator.record.fits import Fit
 from orchestrator.record.result import Result
 from orchestrator.report.failures import failure_lines, place
 from orchestrator.report.labels import labels, printable
 from orchestrator.report.tables import Column, print_table, status_text
 from orchestrator.units import format_bytes
-
-if TYPE_CHECKING:
-    from orchestrator.control.fit import Fit
 
 
 def trial_line(result: Result) -> Text:

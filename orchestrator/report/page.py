@@ -10,9 +10,10 @@ from typing import Any
 import jinja2
 from plotly.offline import get_plotlyjs
 
+from orchestrator.analysis.attribution import attribution_of
+from orchestrator.analysis.comparison import differences
 from orchestrator.errors import InputError
-from orchestrator.record.comparison import differences
-from orchestrator.record.findings_attribution import KINDS, attribution_of
+from orchestrator.kinds import KINDS
 from orchestrator.record.folder import Run
 from orchestrator.record.result import Result
 from orchestrator.report.attribution import caption, holder_rows

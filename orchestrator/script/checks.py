@@ -8,10 +8,10 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from orchestrator import plugins
+from orchestrator.devices import local_card
 from orchestrator.errors import Fault
 from orchestrator.script import arguments
 from orchestrator.spec import Spec
-from orchestrator.tracing.card.properties import local_card
 
 _ITS_OWN = {
     "workload": "a script builds its own model",

@@ -13,9 +13,11 @@ import torch.distributed as dist
 from orchestrator.errors import InputError
 from orchestrator.memory.monitor import Monitor
 from orchestrator.record.folder import Attempt
-from orchestrator.script import arguments, internals, isolation, running
-from orchestrator.script.hooks import Hooks
-from orchestrator.script.steps import StepFinder
+from orchestrator.script import arguments, running
+from orchestrator.script.sandbox import isolation
+from orchestrator.script.watch import internals
+from orchestrator.script.watch.hooks import Hooks
+from orchestrator.script.watch.steps import StepFinder
 from orchestrator.train.compiling import CompileWatch
 from orchestrator.withheld import reveal
 
@@ -69,7 +71,7 @@ def run_script(attempt: Attempt, rank: int, device: torch.device, monitor: Monit
     def on_first_forward(runner: torch.nn.Module) -> None:
         for text in set_too_late(environment, os.environ, device):
             monitor.note(text)
-        meet_model(finder, device, spec.memory.detail, runner)
+        attach_to_model(finder, device, spec.memory.detail, runner)
 
     finder.on_step, finder.on_first_forward = after_step, on_first_forward
     if manifest.stop_after:
@@ -93,7 +95,7 @@ def run_script(attempt: Attempt, rank: int, device: torch.device, monitor: Monit
     return state
 
 
-def meet_model(finder: StepFinder, device: torch.device, detail: bool, runner: torch.nn.Module) -> None:
+def attach_to_model(finder: StepFinder, device: torch.device, detail: bool, runner: torch.nn.Module) -> None:
     places = {str(parameter.device) for parameter in runner.parameters()}
     if str(device) not in places:
         finder.monitor.note(

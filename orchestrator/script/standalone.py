@@ -17,20 +17,21 @@ from typing import Any, TypeVar
 import torch
 
 from orchestrator import processes
+from orchestrator.analysis import store
 from orchestrator.errors import InputError
-from orchestrator.memory.cpu import CountingMeter
-from orchestrator.memory.last_words import record_error
-from orchestrator.memory.meter import Meter, Reading, open_meter
+from orchestrator.memory.failure import record_error
+from orchestrator.memory.meters import open_meter
+from orchestrator.memory.meters.cpu import CountingMeter
+from orchestrator.memory.meters.meter import Meter, Reading
+from orchestrator.memory.meters.profiler import ProfilerMeter
 from orchestrator.memory.monitor import Monitor
-from orchestrator.memory.profiler import ProfilerMeter
-from orchestrator.record import store
 from orchestrator.record.beat import BeatWriter
 from orchestrator.record.events import EventLog
 from orchestrator.record.folder import Manifest, Run, new_id
-from orchestrator.script.hooks import Hooks
-from orchestrator.script.internals import forget_callbacks
-from orchestrator.script.rank import meet_model
-from orchestrator.script.steps import StepFinder
+from orchestrator.script.rank import attach_to_model
+from orchestrator.script.watch.hooks import Hooks
+from orchestrator.script.watch.internals import forget_callbacks
+from orchestrator.script.watch.steps import StepFinder
 from orchestrator.spec import Spec
 from orchestrator.train.compiling import CompileWatch
 
@@ -79,7 +80,7 @@ def _following(monitor: Monitor, spec: Spec, device: torch.device) -> Iterator[S
     finder = StepFinder(monitor, inference=spec.mode == "inference")
     for optimizer in _alive(torch.optim.Optimizer):
         finder.optimizer_made(optimizer)
-    finder.on_first_forward = functools.partial(meet_model, finder, device, spec.memory.detail)
+    finder.on_first_forward = functools.partial(attach_to_model, finder, device, spec.memory.detail)
 
     def watch_compiler() -> None:
         if not monitor.compilation:

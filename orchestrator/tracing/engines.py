@@ -8,14 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from orchestrator.errors import InputError
+from orchestrator.errors import InputError, UntraceableError
 from orchestrator.native import BuildError
 from orchestrator.paths import cache_dir
 from orchestrator.recompute.plan import RecomputePlan
 from orchestrator.spec import Spec
 from orchestrator.tracing.card import emulation
 from orchestrator.tracing.card.properties import Card
-from orchestrator.tracing.errors import UntraceableError
 from orchestrator.tracing.trace import Engine, Trace
 
 # Optimizer state appears in step 1, and DDP rebuilds its buckets in step 2.

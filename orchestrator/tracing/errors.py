@@ -9,31 +9,12 @@ import traceback
 from collections.abc import Iterator, Sequence
 
 from orchestrator import processes
-from orchestrator.errors import InputError
+from orchestrator.errors import InputError, UntraceableError
 
 _NOT_THE_JOB = re.compile(
     r"^<|/(torch|orchestrator/(tracing|script|recompute)|ctypes)/|/(contextlib|runpy)\.py$"
 )
 _DUMPED_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
-
-
-class UntraceableError(InputError):
-    """The job cannot be followed without running it."""
-
-    def __init__(self, reason: str) -> None:
-        super().__init__(f"{reason}. `orchestrator fit` finds the largest batch by real trials.")
-        self.reason = reason
-
-    def __reduce__(self) -> tuple[type[UntraceableError], tuple[str]]:
-        return type(self), (self.reason,)
-
-    @classmethod
-    def at(cls, place: str, reason: str) -> UntraceableError:
-        return cls(f"cannot predict past {place}: {reason}")
-
-
-class DataDependentError(UntraceableError):
-    """It needs values that hollow tensors do not have."""
 
 
 def caller(stack: Sequence[traceback.FrameSummary]) -> str:

@@ -22,10 +22,10 @@ from torch import Tensor
 from torch._C._distributed_c10d import _create_work_from_future
 from torch.distributed import distributed_c10d as c10d
 
-from orchestrator.script.patches import Function, Patches
+from orchestrator.kinds import Kind
+from orchestrator.patches import Function, Patches
 from orchestrator.tracing.kernels import leaves
 from orchestrator.tracing.operators import Collective
-from orchestrator.tracing.trace import Kind
 from orchestrator.tracing.tracer import Tracer
 
 _MOST_FLOATS, _MOST_INTEGERS = 2**16, 2**22

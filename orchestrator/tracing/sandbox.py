@@ -34,7 +34,7 @@ def leave_network() -> bool:
 
 def confine_writes(folder: Path, note: Callable[[str], None]) -> None:
     """What the script writes goes under `folder`, and it reads it back from there."""
-    from orchestrator.script import isolation
+    from orchestrator.script.sandbox import isolation
 
     (temporary := folder / "tmp").mkdir(exist_ok=True)
     os.environ["TMPDIR"] = tempfile.tempdir = str(temporary)

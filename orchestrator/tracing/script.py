@@ -13,11 +13,10 @@ from pathlib import Path
 import torch._dynamo  # noqa: F401  # once, for all the processes that we fork
 
 from orchestrator import processes
-from orchestrator.errors import InputError
+from orchestrator.errors import InputError, UntraceableError
 from orchestrator.recompute.plan import RecomputePlan
 from orchestrator.spec import Spec
 from orchestrator.tracing import errors, script_rank
-from orchestrator.tracing.errors import UntraceableError
 from orchestrator.tracing.peers import Mailbox
 from orchestrator.tracing.trace import Engine, Trace
 

@@ -14,16 +14,16 @@ from typing import Any
 import torch
 import torch.multiprocessing
 
-from orchestrator.errors import InputError
+from orchestrator.errors import InputError, UntraceableError
+from orchestrator.kinds import Kind
+from orchestrator.patches import Function
 from orchestrator.script import arguments, running
-from orchestrator.script.hooks import Hooks
-from orchestrator.script.patches import Function
-from orchestrator.script.steps import StepFinder
+from orchestrator.script.watch.hooks import Hooks
+from orchestrator.script.watch.steps import StepFinder
 from orchestrator.spec import Spec
 from orchestrator.tracing import peers, sandbox
 from orchestrator.tracing.card.tracer import tracing
-from orchestrator.tracing.errors import UntraceableError
-from orchestrator.tracing.trace import Engine, Kind, Trace
+from orchestrator.tracing.trace import Engine, Trace
 from orchestrator.tracing.tracer import Tracer
 from orchestrator.withheld import reveal
 

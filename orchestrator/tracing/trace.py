@@ -5,28 +5,12 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from enum import StrEnum
 from typing import Literal
 
+from orchestrator.kinds import Kind
 from orchestrator.tracing.operators import Collective, Operator
 
 Engine = Literal["emulated", "card", "hollow"]
-
-
-class Kind(StrEnum):
-    PARAMETERS = "parameters"
-    GRADIENTS = "gradients"
-    OPTIMIZER = "optimizer state"
-    COMMUNICATION = "communication"
-    BATCH = "batch"
-    ACTIVATIONS = "activations"
-    TEMPORARIES = "temporaries"
-    UPDATE = "optimizer temporaries"
-    SCRATCH = "kernel scratch"
-    CUDNN = "cuDNN workspace"
-    CUBLAS = "cuBLAS workspace"
-    AUTOTUNING = "autotuning"
-    OTHER = "other"
 
 
 BY_BATCH = (Kind.BATCH, Kind.ACTIVATIONS, Kind.TEMPORARIES, Kind.SCRATCH, Kind.CUDNN)

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from orchestrator.script.internals import never_compiled
-from orchestrator.script.patches import Function, Patches
-from orchestrator.tracing.trace import Kind, Span, Trace
+from orchestrator.kinds import Kind
+from orchestrator.patches import Function, Patches
+from orchestrator.script.watch.internals import never_compiled
+from orchestrator.tracing.trace import Span, Trace
 
 _KIND_BY_PHASE = {
     "data": Kind.BATCH,

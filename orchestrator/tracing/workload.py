@@ -15,14 +15,15 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from orchestrator.kinds import Kind
+from orchestrator.patches import Patches
 from orchestrator.recompute.plan import RecomputePlan
-from orchestrator.script.patches import Patches
 from orchestrator.spec import Spec
 from orchestrator.tracing import peers
 from orchestrator.tracing.errors import explained
 from orchestrator.tracing.hollow import internals
 from orchestrator.tracing.samples import Census, Sample, Samples
-from orchestrator.tracing.trace import Kind, Trace
+from orchestrator.tracing.trace import Trace
 from orchestrator.tracing.tracer import Tracer
 from orchestrator.train import loop
 from orchestrator.train.batches import Batch, map_tensors
@@ -186,7 +187,7 @@ class _Observer:
 def _step_function(training: Training, observer: _Observer) -> loop.Step:
     if training.spec.optimizer.name != "algoperf":
         return loop.train_step
-    from orchestrator.train.algoperf import Submission
+    from orchestrator.train.algoperf.submission import Submission
 
     submission = Submission(training.spec, training.workload, training.runner, training.device, observer)
     return lambda _, __, step: submission.step(step, map(training.to_device, training.batches))

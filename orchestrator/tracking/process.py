@@ -15,7 +15,7 @@ from orchestrator import processes
 from orchestrator.interpreter import module_command
 from orchestrator.record.folder import Run
 from orchestrator.tracking import login, state
-from orchestrator.tracking.story import group_of
+from orchestrator.tracking.related import group_of
 
 _SECONDS_TO_CLOSE = 11.0
 _SECONDS_AFTER_A_FAILURE = 2.0

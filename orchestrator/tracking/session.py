@@ -12,13 +12,14 @@ from typing import Any
 
 import wandb
 
-from orchestrator.record import store
+from orchestrator.analysis import store
+from orchestrator.record import lookup
 from orchestrator.record.files import read_json
 from orchestrator.record.folder import Run
 from orchestrator.record.result import Result
 from orchestrator.tracking import fields, login, state, tables
+from orchestrator.tracking.related import RelatedRuns, group_of, result_of
 from orchestrator.tracking.rows import BASELINE_LINE, MOST_RANKS_AS_SERIES, Row, Rows
-from orchestrator.tracking.story import Story, group_of, result_of
 
 BOOKMARKS, ALERTED = "delivery/bookmarks", "delivery/alerted"
 _RESULT_SECONDS = 1.0
@@ -72,16 +73,16 @@ class Session:
         if time.monotonic() - self._looked < _RESULT_SECONDS:
             self._send_rows()
         else:
-            self._catch_up(Story.of(self.run, sweep=()))
+            self._catch_up(RelatedRuns.of(self.run, sweep=()))
             self._looked = time.monotonic()
 
     def close(self) -> None:
         """Send the rest, and return once the server has it all."""
-        story = Story.of(self.run)
-        edition = story.edition
-        result = self._catch_up(story)
+        related = RelatedRuns.of(self.run)
+        edition = related.edition
+        result = self._catch_up(related)
         if result.is_final:
-            self._log_figures(self._figures(story, result))
+            self._log_figures(self._figures(related, result))
         elif result.status == "queued":
             self._remote.mark_preempting()
         log = Path(self._remote.settings.log_internal)
@@ -93,10 +94,10 @@ class Session:
         state.claim(self.run, self._mode)  # `sync` may have sent part of an offline run meanwhile
         state.update(self.run, streamer=None, **done)
 
-    def _catch_up(self, story: Story) -> Result:
+    def _catch_up(self, related: RelatedRuns) -> Result:
         result = result_of(self.run)
-        if story.baseline and not (self._baseline and self._baseline.status == "ok"):
-            self._baseline = store.load(story.baseline)
+        if related.baseline and not (self._baseline and self._baseline.status == "ok"):
+            self._baseline = store.load(related.baseline)
         self._send_rows()
         if len(result.attempts) != self._attempts:  # a recovery changes the spec
             self._attempts = len(result.attempts)
@@ -132,17 +133,17 @@ class Session:
         if new and not result.is_final:
             self._log_figures({"tables/deaths": _table(tables.deaths(result))})
 
-    def _figures(self, story: Story, result: Result) -> Row:
+    def _figures(self, related: RelatedRuns, result: Result) -> Row:
         listed = {
             "tables/deaths": tables.deaths(result),
             "tables/findings": tables.findings(result),
             "tables/attribution": tables.attribution(result),
             "tables/ranks": tables.ranks(result) if result.world_size > MOST_RANKS_AS_SERIES else [],
-            "sweep/comparison": tables.comparison([result_of(run) for run in story.sweep]),
+            "sweep/comparison": tables.comparison([result_of(run) for run in related.sweep]),
         }
         figures: Row = {key: _table(rows) for key, rows in listed.items() if rows}
         line = fields.baseline_peak(self._baseline)
-        if line is not None and (peaks := tables.peaks_by_step(story)):
+        if line is not None and (peaks := tables.peaks_by_step(related)):
             figures["charts/peak_against_eager"] = wandb.plot.line_series(
                 xs=list(peaks),
                 ys=[list(peaks.values()), [line] * len(peaks)],
@@ -197,7 +198,7 @@ def end_service() -> None:
 
 def _group(run: Run) -> str:
     """An arm that reuses an earlier run as its baseline joins that run's group."""
-    return (store.baseline_of(run) or run).manifest.group
+    return (lookup.baseline_of(run) or run).manifest.group
 
 
 def _settings(mode: Any, settles_state: bool) -> wandb.Settings:
@@ -211,7 +212,7 @@ def _settings(mode: Any, settles_state: bool) -> wandb.Settings:
         # A server that is back gets the backlog before the job ends.
         x_file_stream_retry_wait_max_seconds=8.0,
         x_graphql_retry_wait_max_seconds=8.0,
-        # The Stop button would interrupt this process, and the training would go on unseen.
+        # The Stop button would interrupt this process, and the training would go on without_dynamo.
         stop_fn=lambda: None,
         # These would describe this process and its host, which are not where the ranks run.
         x_disable_stats=True,

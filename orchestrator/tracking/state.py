@@ -15,7 +15,7 @@ from orchestrator.record.files import read_json, write_json
 from orchestrator.record.folder import Run
 from orchestrator.secrets import redact
 from orchestrator.tracking import login
-from orchestrator.tracking.story import Story
+from orchestrator.tracking.related import RelatedRuns
 
 NO_ANSWER = "the server did not answer in time"
 _LONGEST_PROBLEM = 300
@@ -39,7 +39,7 @@ class Delivery:
     alerted: int = 0
     """The last attempt whose death was announced by then."""
     edition: str | None = None
-    """The `Story.edition` that was delivered in full."""
+    """The `RelatedRuns.edition` that was delivered in full."""
     settled: bool = False
     """Found current with all its group and baseline ended, so that `status` need not look again."""
     problem: str | None = None
@@ -75,8 +75,8 @@ def give_up(run: Run, problem: str) -> str:
     return text
 
 
-def is_current(delivery: Delivery, story: Story, mode: str = "online") -> bool:
+def is_current(delivery: Delivery, related: RelatedRuns, mode: str = "online") -> bool:
     """Whether the destination has all there is of a run that has ended."""
     server = login.server() if mode == "online" else None
     place = (delivery.mode, delivery.server) == (mode, server)
-    return place and story.run.latest().has_ended and delivery.edition == story.edition
+    return place and related.run.latest().has_ended and delivery.edition == related.edition

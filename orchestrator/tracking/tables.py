@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from orchestrator import schema
-from orchestrator.record.findings_attribution import attribution_of
+from orchestrator.analysis.attribution import attribution_of
+from orchestrator.analysis.summary import RunRecords
 from orchestrator.record.result import Failure, Ratios, Result
-from orchestrator.record.summary import RunRecords
 from orchestrator.report.labels import labels
 from orchestrator.tracking import fields
-from orchestrator.tracking.story import Story
+from orchestrator.tracking.related import RelatedRuns
 
 Table = list[dict[str, Any]]
 
@@ -65,9 +65,9 @@ def comparison(results: Sequence[Result]) -> Table:
     ]
 
 
-def peaks_by_step(story: Story) -> dict[int, int]:
+def peaks_by_step(related: RelatedRuns) -> dict[int, int]:
     """The worst rank's peaks in the last attempt that has any, thinned to a chart's worth."""
-    records = RunRecords(story.run)
+    records = RunRecords(related.run)
     records.refresh()
     for attempt in reversed(records.attempts.values()):
         series = [rank.series.points for rank in attempt.ranks.values() if rank.series.points]

@@ -19,7 +19,7 @@ from orchestrator import processes
 from orchestrator.record.folder import Run
 from orchestrator.secrets import redact
 from orchestrator.tracking import login, state
-from orchestrator.tracking.story import Story, group_of
+from orchestrator.tracking.related import RelatedRuns, group_of
 
 _POLL_SECONDS = 0.25
 _SECONDS_TO_CONNECT = 5.0
@@ -98,7 +98,7 @@ def deliver(run: Run, mode: str, folder: Path) -> str | None:
 
     with run.lock("wandb"):
         try:
-            if not state.is_current(state.read(run), Story.of(run), mode):
+            if not state.is_current(state.read(run), RelatedRuns.of(run), mode):
                 session.Session(run, mode, folder, settles_state=run.latest().has_ended).close()
         except Exception as error:
             return _recover(run, error)

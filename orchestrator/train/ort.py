@@ -20,6 +20,7 @@ from torch import nn
 
 from orchestrator.errors import InputError
 from orchestrator.native import BuildError, build_library
+from orchestrator.patches import Patches
 
 _EXTENSIONS = "onnxruntime.training.ortmodule.torch_cpp_extensions"
 _OLD_EXPORTER = "torch.onnx._internal.torchscript_exporter"
@@ -67,14 +68,13 @@ def _restore_old_exporter() -> None:
     """ORT exports with TorchScript, whose exporter torch 2.9 moved and stopped using by default."""
     if importlib.util.find_spec(_OLD_EXPORTER) is None:
         return
-    jit_utils = sys.modules["torch.onnx._internal.jit_utils"] = importlib.import_module(
-        f"{_OLD_EXPORTER}.jit_utils"
-    )
-    vars(importlib.import_module("torch.onnx._internal"))["jit_utils"] = jit_utils
-    moved = vars(importlib.import_module(f"{_OLD_EXPORTER}.symbolic_opset9"))
-    public = vars(importlib.import_module("torch.onnx.symbolic_opset9"))
-    public.update({name: moved[name] for name in ("_convolution", "_convolution_mode")})
-    torch.onnx.export = functools.partial(torch.onnx.export, dynamo=False)
+    patches, jit_utils = Patches(), importlib.import_module(f"{_OLD_EXPORTER}.jit_utils")
+    patches.set_item(sys.modules, "torch.onnx._internal.jit_utils", jit_utils)
+    patches.add(importlib.import_module("torch.onnx._internal"), "jit_utils", jit_utils)
+    moved = importlib.import_module(f"{_OLD_EXPORTER}.symbolic_opset9")
+    for name in ("_convolution", "_convolution_mode"):
+        patches.add(importlib.import_module("torch.onnx.symbolic_opset9"), name, getattr(moved, name))
+    patches.wrap(torch.onnx, "export", lambda export: functools.partial(export, dynamo=False))
 
 
 def _supply_extensions(folder: Path) -> None:

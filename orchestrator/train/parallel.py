@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from orchestrator.patches import Patches
 from orchestrator.spec import Spec
 from orchestrator.train.optimizers import build_optimizer, optimizer_class_and_arguments
 
@@ -64,7 +65,7 @@ def _shard(model: nn.Module, spec: Spec, device: torch.device) -> nn.Module:
     # FSDP calls these, which do nothing on the CPU, and which torch 2.6 lacks there.
     for method in ("record_event", "wait_event"):
         if not hasattr(torch.cpu.Stream, method):
-            setattr(torch.cpu.Stream, method, lambda *_: None)
+            Patches().add(torch.cpu.Stream, method, lambda *_: None)
     mesh = init_device_mesh(device.type, (spec.world_size,))
     owners: dict[int, int] = {}
     for _, parameter in model.named_parameters(remove_duplicate=False):

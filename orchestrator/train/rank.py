@@ -78,7 +78,7 @@ def _stepper(training: Training, monitor: Monitor) -> tuple[loop.Step, Stateful 
     """Our step, or an AlgoPerf submission's with the state that it keeps."""
     if training.spec.optimizer.name != "algoperf":
         return loop.train_step, None
-    from orchestrator.train.algoperf import Submission
+    from orchestrator.train.algoperf.submission import Submission
 
     submission = Submission(training.spec, training.workload, training.runner, training.device, monitor)
     every = training.spec.eval.every

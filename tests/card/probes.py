@@ -9,11 +9,11 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from orchestrator.kinds import Kind
 from orchestrator.predict.allocator import CachingAllocator, ExpandableAllocator
-from orchestrator.predict.room import Room
+from orchestrator.predict.replay import DeviceMemory
 from orchestrator.tracing.card import emulation
 from orchestrator.tracing.card.tracer import tracing
-from orchestrator.tracing.trace import Kind
 
 torch.set_default_device("cuda")
 
@@ -111,7 +111,9 @@ def traced(probe):
     with tracing("emulated") as (tracer, _):
         value = probe()
         trace = tracer.finish()
-    replay = Room(ExpandableAllocator if trace.is_expandable else CachingAllocator).replay(trace, None)
+    replay = DeviceMemory(ExpandableAllocator if trace.is_expandable else CachingAllocator).replay(
+        trace, None
+    )
     kinds = (Kind.CUDNN, Kind.SCRATCH)
     return {
         "value": value,

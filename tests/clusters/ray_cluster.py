@@ -96,9 +96,7 @@ _QUIET = {
     "RAY_prestart_worker_first_driver": "0",
     "RAY_enable_metrics_collection": "0",
 }
-_READY = (
-    f"from orchestrator.launch.ray_api import Dashboard; assert len(Dashboard('{DASHBOARD}').nodes()) == 2"
-)
+_READY = f"from orchestrator.launch.ray.dashboard import Dashboard; assert len(Dashboard('{DASHBOARD}').nodes()) == 2"
 
 
 @contextlib.contextmanager

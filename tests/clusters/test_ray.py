@@ -54,7 +54,8 @@ def leftovers(cluster, word=""):
 
 def api(site, call):
     """The result of one call to the dashboard, which looks at no run folder."""
-    code = f"import json; from orchestrator.launch.ray_api import *; print(json.dumps(Dashboard('{DASHBOARD}').{call}))"
+    code = "import json; from orchestrator.launch.ray.dashboard import Dashboard; "
+    code += f"print(json.dumps(Dashboard('{DASHBOARD}').{call}))"
     return site.execute("python", "-c", code).json
 
 

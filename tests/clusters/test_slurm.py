@@ -137,7 +137,7 @@ def test_slurms_memory_kill_takes_the_recorder_too_and_is_still_explained(site):
     assert "against 2.50 GiB" in failure["message"]
     assert site("explain", job.dir, "--json").json["kind"] == "host"
     history = (
-        "from orchestrator.launch.slurm_commands import history; import sys; print(history(sys.argv[1:]))"
+        "from orchestrator.launch.slurm.commands import history; import sys; print(history(sys.argv[1:]))"
     )
     wait_for(lambda: "state='FAILED'" in job.slurm(sys.executable, "-c", history), seconds=30, pause=1)
 

@@ -26,8 +26,8 @@ OURS = (
 )
 RECORDERS = {
     "local": "local_queue",
-    "slurm": "-m orchestrator.launch.slurm_task",
-    "ray": "-m orchestrator.launch.ray_driver",
+    "slurm": "-m orchestrator.launch.slurm.task",
+    "ray": "-m orchestrator.launch.ray.driver",
 }
 
 

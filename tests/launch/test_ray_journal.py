@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from orchestrator.launch import ray_journal, ray_mirror
-from orchestrator.launch.ray_mirror import WHOLE, Piece
-from orchestrator.record import store
+from orchestrator.analysis import store
+from orchestrator.analysis.summary import RunRecords
+from orchestrator.launch.ray import journal, mirror
+from orchestrator.launch.ray.mirror import WHOLE, Piece
 from orchestrator.record.folder import Ending, Run
-from orchestrator.record.summary import RunRecords
 from tests.records import FakeRank, finish_run, make_runs
 
 
@@ -20,15 +20,15 @@ class Link:
         self.here, self.job = run or make_runs(folder / "runs")[0], job
         self.there = Run.open(shutil.copytree(self.here.dir, folder / job / self.here.id))
         self.logs, self.fetched = folder / "logs", []
-        self.journal = self.logs / ray_journal.folder_of(job, self.here.id)
-        self.publisher = ray_journal.Publisher(self.there, self.journal, self.there.latest().number)
+        self.journal = self.logs / journal.folder_of(job, self.here.id)
+        self.publisher = journal.Publisher(self.there, self.journal, self.there.latest().number)
 
     def fetch(self, name):
         self.fetched.append(name.rpartition("/")[2])
         return (self.logs / name).read_bytes() if (self.logs / name).exists() else None
 
     def pull(self):
-        ray_journal.pull(self.here, self.job, self.fetch)
+        journal.pull(self.here, self.job, self.fetch)
 
     def carry(self, is_closed=True):
         self.publisher.publish(is_closed)
@@ -77,7 +77,7 @@ def test_the_last_end_waits_for_wandb_but_an_earlier_one_does_not(link):
 
 def test_a_reader_fetches_only_the_segments_that_are_new(link):
     for letter in b"abcde":
-        link.print(bytes([letter]) * ray_journal.SEGMENT_BYTES)
+        link.print(bytes([letter]) * journal.SEGMENT_BYTES)
         link.carry()
     link.fetched.clear()
     link.print(b"one more line\n")
@@ -157,7 +157,7 @@ def test_no_name_leads_out_of_the_run_folder_or_onto_its_spec_and_code(link, tmp
         Piece(name, offset, b"{}")
         for name in (*names, "spec.json", "job.json", "ray.json", "code/a.py", "a.py")
     ]
-    packed = ray_mirror.pack(pieces)
+    packed = mirror.pack(pieces)
     link.journal.mkdir(parents=True)
     (link.journal / "0").write_bytes(packed)
     header = json.dumps({"segment": 0, "size": len(packed)}).encode()
@@ -174,4 +174,4 @@ def test_no_name_leads_out_of_the_run_folder_or_onto_its_spec_and_code(link, tmp
 @pytest.mark.parametrize("state", [b"", b"<html>", zlib.compress(b"[]"), zlib.compress(b"{}\n")])
 def test_a_damaged_state_is_a_value_error(link, state):
     with pytest.raises(ValueError, match="damaged"):
-        ray_journal.pull(link.here, "job-1", lambda name: state)
+        journal.pull(link.here, "job-1", lambda name: state)

@@ -15,15 +15,15 @@ import yaml
 from orchestrator import schema
 from orchestrator.control import lifecycle
 from orchestrator.errors import InputError, LaunchError
-from orchestrator.launch import ray_endings
-from orchestrator.launch.ray_api import Dashboard, dashboard_url
-from orchestrator.launch.ray_launcher import RayLauncher
-from orchestrator.launch.ray_settings import RaySettings, bundle, shortfall
+from orchestrator.launch.ray import endings
+from orchestrator.launch.ray.dashboard import Dashboard, dashboard_url
+from orchestrator.launch.ray.launcher import RayLauncher
+from orchestrator.launch.ray.settings import RaySettings, bundle, shortfall
 from tests.harness import TINY
 from tests.records import make_runs, make_spec
 
 ROOT = Path(__file__).parents[2]
-RAY = {"launcher__name": "ray", "launcher__target": "orchestrator.launch.ray_launcher:RayLauncher"}
+RAY = {"launcher__name": "ray", "launcher__target": "orchestrator.launch.ray.launcher:RayLauncher"}
 NODES = {
     "data": {"result": {"result": [{"node_id": "n", "state": "ALIVE", "resources_total": {"CPU": 4.0}}]}}
 }
@@ -84,7 +84,7 @@ def test_the_config_file_has_every_setting_with_its_default():
 
 
 def test_looking_at_a_run_imports_neither_ray_nor_torch():
-    code = "import sys, orchestrator.launch.ray_launcher; sys.exit(bool({'ray', 'torch'} & set(sys.modules)))"
+    code = "import sys, orchestrator.launch.ray.launcher; sys.exit(bool({'ray', 'torch'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
@@ -236,7 +236,7 @@ def test_doctor_tells_a_working_cluster_from_a_small_or_closed_one(server):
     ],
 )
 def test_how_a_job_ended(job, status):
-    ending = ray_endings.of_job(job)
+    ending = endings.of_job(job)
     assert (ending and ending.status) == status
 
 

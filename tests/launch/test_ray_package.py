@@ -8,7 +8,7 @@ import zipfile
 import pytest
 
 from orchestrator.errors import InputError
-from orchestrator.launch import ray_package
+from orchestrator.launch.ray import package as ray_package
 from tests.records import finish_run, make_runs, make_spec
 
 

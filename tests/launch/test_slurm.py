@@ -12,10 +12,10 @@ from orchestrator.config.cell import Invocation
 from orchestrator.config.loading import load_cells
 from orchestrator.control import creating, lifecycle
 from orchestrator.errors import ConfigError, LaunchError
-from orchestrator.launch import slurm_task
-from orchestrator.launch.slurm import SlurmLauncher
-from orchestrator.launch.slurm_commands import Partition, SlurmJob
-from orchestrator.launch.slurm_settings import parse_seconds
+from orchestrator.launch.slurm import task
+from orchestrator.launch.slurm.commands import Partition, SlurmJob
+from orchestrator.launch.slurm.launcher import SlurmLauncher
+from orchestrator.launch.slurm.settings import parse_seconds
 from tests.records import FakeRank
 
 OPENING = "== Slurm job 7, start 0, on n[1-2]\n0: == This node is n1\n1: == This node is n2\n"
@@ -277,8 +277,8 @@ def test_a_warned_job_that_slurm_would_not_requeue_is_not_called_a_crash(slurm):
 def test_a_node_that_ignores_a_stop_is_lost_before_slurm_knows(slurm, monkeypatch, sign, status):
     run = training()
     slurm.answer("squeue", listed("RUNNING"))
-    monkeypatch.setattr(slurm_task, "AgentProcess", mock.Mock())
-    nodes = slurm_task.Allocation(slurm_task.Task(run, "7", start=0, node=0))
+    monkeypatch.setattr(task, "AgentProcess", mock.Mock())
+    nodes = task.Allocation(task.Task(run, "7", start=0, node=0))
     nodes.start(run.latest())
     run.latest().request_stop("failure")
     if sign:
@@ -296,8 +296,8 @@ def test_a_job_id_from_a_run_folder_is_never_an_option(slurm):
 
 def test_a_job_that_its_run_does_not_name_leaves_it_alone(slurm, monkeypatch):
     (run,) = submitted()
-    monkeypatch.setattr(slurm_task, "_SECONDS_TO_BE_NAMED", 0)
-    assert slurm_task.lead(slurm_task.Task(run, "6", start=0, node=0)) == 1
+    monkeypatch.setattr(task, "_SECONDS_TO_BE_NAMED", 0)
+    assert task.lead(task.Task(run, "6", start=0, node=0)) == 1
     assert not run.latest().has_started
 
 
@@ -313,7 +313,7 @@ def test_a_job_that_its_run_does_not_name_leaves_it_alone(slurm, monkeypatch):
     ],
 )
 def test_slurm_is_asked_what_a_warning_means(job, meaning):
-    assert slurm_task.meaning_of_warning(job, 120) == meaning
+    assert task.meaning_of_warning(job, 120) == meaning
 
 
 def test_looking_at_jobs_does_not_import_submitit():

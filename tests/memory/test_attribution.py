@@ -7,10 +7,11 @@ from pathlib import Path
 
 import pytest
 
+from orchestrator.analysis.attribution import attribution_of
+from orchestrator.analysis.comparison import compare
+from orchestrator.analysis.summary import RunRecords
 from orchestrator.recompute.plan import RecomputePlan, Segment
-from orchestrator.record.comparison import compare
-from orchestrator.record.findings_attribution import COMPILED, LOSS, attribution_of
-from orchestrator.record.summary import RunRecords
+from orchestrator.record.attribution import COMPILED, LOSS
 from tests.records import MIB, make_runs
 
 RANKS = Path(__file__).with_name("attribution_ranks.py")

@@ -7,10 +7,9 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from orchestrator.memory import attribution_internals as internals
-from orchestrator.memory.attribution import attach
-from orchestrator.memory.attribution_holders import Holders
-from orchestrator.memory.meter import Reading
+from orchestrator.memory.attribution import attach, internals
+from orchestrator.memory.attribution.holders import Holders
+from orchestrator.memory.meters.meter import Reading
 from orchestrator.record.events import EventReader
 from tests.records import MIB, FakeRank, make_runs
 

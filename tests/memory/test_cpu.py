@@ -9,8 +9,8 @@ import pytest
 AGREEMENT = """
 import json, sys, torch
 from torch import nn
-from orchestrator.memory.cpu import CountingMeter
-from orchestrator.memory.profiler import ProfilerMeter
+from orchestrator.memory.meters.cpu import CountingMeter
+from orchestrator.memory.meters.profiler import ProfilerMeter
 
 torch.set_num_threads(1)
 model = nn.Sequential(nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.ReLU(), nn.Conv2d(16, 8, 3))

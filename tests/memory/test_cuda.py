@@ -10,8 +10,8 @@ import pickle
 import pytest
 import torch
 
-from orchestrator.memory import cuda
-from orchestrator.memory.cuda import CudaMeter
+from orchestrator.memory.meters import cuda
+from orchestrator.memory.meters.cuda import CudaMeter
 
 COUNTERS = ("allocated_bytes", "reserved_bytes", "active_bytes", "requested_bytes")
 

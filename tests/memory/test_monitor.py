@@ -2,8 +2,9 @@ import json
 
 import pytest
 
-from orchestrator.record import series, store
-from orchestrator.record.summary import RunRecords
+from orchestrator.analysis import store
+from orchestrator.analysis.summary import RunRecords
+from orchestrator.record import series
 from tests.records import MIB, FakeRank, finish_run, make_runs
 
 

@@ -37,7 +37,7 @@ class Silent:
 def main(folder, rank):
     import torch
 
-    from orchestrator.memory.cpu import CountingMeter
+    from orchestrator.memory.meters.cpu import CountingMeter
     from orchestrator.recompute.plan import RecomputePlan
     from orchestrator.train import loop
     from orchestrator.train.build import build

@@ -6,24 +6,24 @@ import pytest
 
 from orchestrator.errors import InputError
 from orchestrator.predict import search
-from orchestrator.predict.forecast import Forecaster
+from orchestrator.predict.predictor import Predictor
 from orchestrator.tracing.trace import Trace
 from orchestrator.units import MIB
 from tests.predict.specs import spec_for
 
 
 @pytest.fixture(scope="module")
-def forecaster():
-    return Forecaster()
+def predictor():
+    return Predictor()
 
 
 @pytest.mark.parametrize(
     ("share", "verdict"), [(0.999, "oom"), (1.0, "tight"), (1.02, "tight"), (1.04, "fits")]
 )
-def test_the_verdict_turns_at_the_capacity_and_at_the_error(forecaster, share, verdict):
-    free = forecaster.plan(spec_for("Mlp"))
+def test_the_verdict_turns_at_the_capacity_and_at_the_error(predictor, share, verdict):
+    free = predictor.plan(spec_for("Mlp"))
     assert (free.verdict, free.capacity_bytes, free.max_batch_size, free.fixes) == (None, None, None, [])
-    plan = forecaster.plan(spec_for("Mlp", memory__limit=int(free.device_bytes * share)), max_batch=False)
+    plan = predictor.plan(spec_for("Mlp", memory__limit=int(free.device_bytes * share)), max_batch=False)
     assert plan.verdict == verdict
     assert bool(plan.fixes) == (verdict != "fits")
 
@@ -38,18 +38,18 @@ def test_the_verdict_turns_at_the_capacity_and_at_the_error(forecaster, share, v
         spec_for("Mlp", 64, memory__limit="100MiB", compile__backend="aot_eager"),
     ],
 )
-def test_the_largest_batch_fits_and_the_next_does_not(forecaster, spec):
-    largest, unit = forecaster.plan(spec, fixes=False).max_batch_size, spec.world_size * spec.accumulate
+def test_the_largest_batch_fits_and_the_next_does_not(predictor, spec):
+    largest, unit = predictor.plan(spec, fixes=False).max_batch_size, spec.world_size * spec.accumulate
     at, past = (
-        forecaster.plan(dataclasses.replace(spec, batch_size=n), False, False)
+        predictor.plan(dataclasses.replace(spec, batch_size=n), False, False)
         for n in (largest, largest + unit)
     )
     assert largest % unit == 0
     assert at.verdict != "oom" == past.verdict
 
 
-def test_the_largest_batch_is_0_when_the_weights_do_not_fit(forecaster):
-    assert forecaster.plan(spec_for("Mlp", memory__limit="1MiB"), fixes=False).max_batch_size == 0
+def test_the_largest_batch_is_0_when_the_weights_do_not_fit(predictor):
+    assert predictor.plan(spec_for("Mlp", memory__limit="1MiB"), fixes=False).max_batch_size == 0
 
 
 def test_a_linear_model_needs_two_more_traces():
@@ -65,10 +65,10 @@ def test_a_linear_model_needs_two_more_traces():
     assert len(traced) <= 3
 
 
-def test_a_budget_that_cannot_be_met_gives_the_lowest_that_can(forecaster):
+def test_a_budget_that_cannot_be_met_gives_the_lowest_that_can(predictor):
     def recomputation(budget):
         spec = spec_for("Mlp", 4096, recompute="optimal", recompute__budget=budget)
-        return forecaster.trials(spec).recomputation(spec)
+        return predictor.candidates(spec).recomputation(spec)
 
     refused = recomputation(MIB)
     assert refused.budget_met is False and str(refused.lowest_peak_bytes) in refused.notes[-1]
@@ -76,14 +76,14 @@ def test_a_budget_that_cannot_be_met_gives_the_lowest_that_can(forecaster):
     assert recomputation(refused.plain_peak_bytes).segments == ()
 
 
-def test_an_automatic_budget_needs_a_capacity(forecaster):
+def test_an_automatic_budget_needs_a_capacity(predictor):
     with pytest.raises(InputError, match=r"memory\.limit"):
-        forecaster.plan(spec_for("Mlp", recompute="optimal", recompute__budget="auto"))
+        predictor.plan(spec_for("Mlp", recompute="optimal", recompute__budget="auto"))
 
 
-def test_a_model_that_cannot_be_predicted_still_gets_recomputation(forecaster):
+def test_a_model_that_cannot_be_predicted_still_gets_recomputation(predictor):
     spec = spec_for("WithLoss", options={"habit": "branch"}, recompute="optimal", recompute__budget="20MiB")
-    plan = forecaster.trials(spec).recomputation(spec)
+    plan = predictor.candidates(spec).recomputation(spec)
     assert plan.segments and "set aside" in plan.notes[-1]
 
 
@@ -119,25 +119,25 @@ def test_a_model_that_cannot_be_predicted_still_gets_recomputation(forecaster):
         ),
     ],
 )
-def test_fixes_are_verified_sorted_and_marked(forecaster, spec, exact, inexact):
-    plan = forecaster.plan(spec, max_batch=False)
+def test_fixes_are_verified_sorted_and_marked(predictor, spec, exact, inexact):
+    plan = predictor.plan(spec, max_batch=False)
     assert plan.verdict == "oom"
     assert exact <= {fix.overrides[0] for fix in plan.fixes if not fix.changes_numbers}
     assert inexact <= {fix.overrides[0] for fix in plan.fixes if fix.changes_numbers}
     assert plan.fixes == sorted(plan.fixes, key=lambda fix: fix.extra_time_ratio)
     for fix in plan.fixes:
-        fixed = forecaster.plan(spec.changed(fix.changes), False, False)
+        fixed = predictor.plan(spec.changed(fix.changes), False, False)
         assert (fixed.verdict, fixed.device_bytes) == (fix.verdict, fix.device_bytes)
         assert fixed.verdict != "oom" and fixed.config["batch_size"] == spec.batch_size
 
 
-def test_remedies_are_piled_up_where_none_is_enough_alone(forecaster):
-    plan = forecaster.plan(spec_for("Wide", 4096, ranks=2, memory__limit="110MiB"), max_batch=False)
+def test_remedies_are_combined_where_none_is_enough_alone(predictor):
+    plan = predictor.plan(spec_for("Wide", 4096, ranks=2, memory__limit="110MiB"), max_batch=False)
     assert min(len(fix.overrides) for fix in plan.fixes if not fix.changes_numbers) > 1
 
 
 def test_the_capacity_of_a_dead_run_stands_in_for_a_card():
     spec = dataclasses.replace(spec_for("Mlp", 2**16), device="cuda")
-    plan = Forecaster(capacity=1200 * MIB).plan(spec, max_batch=False)
+    plan = Predictor(capacity=1200 * MIB).plan(spec, max_batch=False)
     assert (plan.verdict, plan.capacity_bytes) == ("oom", 1200 * MIB)
     assert plan.fixes and "A100" in plan.notes[0]

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from orchestrator.predict.forecast import Forecaster
+from orchestrator.predict.predictor import Predictor
 from tests.predict.measuring import measure
 from tests.predict.specs import spec_for
 
@@ -55,10 +55,10 @@ TWO_RANKS = {
 
 
 def beside_measurements(cases, folder):
-    forecaster, plans, recomputation = Forecaster(), [], []
+    predictor, plans, recomputation = Predictor(), [], []
     for spec in cases.values():
-        plans.append(forecaster.plan(spec))
-        recomputation.append(forecaster.trials(spec).recomputation(spec))
+        plans.append(predictor.plan(spec))
+        recomputation.append(predictor.candidates(spec).recomputation(spec))
     measured = measure(list(cases.values()), folder, recomputation)
     return {name: (plan, *figures) for name, plan, figures in zip(cases, plans, measured, strict=True)}
 
@@ -83,7 +83,7 @@ def test_a_plan_is_within_3_percent_of_the_meter(one_rank, case):
 def test_a_budget_bounds_the_measured_peak(one_rank):
     _, peak, _ = one_rank["budget"]
     assert (
-        peak <= ONE_RANK["budget"].recompute.budget < Forecaster().plan(spec_for("Mlp", 2048)).allocated_bytes
+        peak <= ONE_RANK["budget"].recompute.budget < Predictor().plan(spec_for("Mlp", 2048)).allocated_bytes
     )
 
 

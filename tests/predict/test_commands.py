@@ -9,10 +9,11 @@ from rich.console import Console
 
 from orchestrator.config.cell import Invocation
 from orchestrator.config.loading import load_cells
+from orchestrator.errors import UntraceableError
 from orchestrator.predict import after_oom, remedies
 from orchestrator.predict.client import predict
-from orchestrator.predict.forecast import Forecaster
-from orchestrator.predict.plan import Plan, UntraceableError
+from orchestrator.predict.plan import Plan
+from orchestrator.predict.predictor import Predictor
 from orchestrator.record.result import Failure, Result
 from orchestrator.report.plans import show_plans
 from orchestrator.units import GIB, MIB
@@ -149,7 +150,7 @@ def test_pasting_a_fix_gives_the_spec_that_was_verified():
     sources = (
         remedies.settings,
         remedies.sharding,
-        remedies.piles,
+        remedies.combinations,
         remedies.recomputation,
         remedies.precisions,
     )
@@ -160,13 +161,13 @@ def test_pasting_a_fix_gives_the_spec_that_was_verified():
 
 def test_a_run_that_died_against_its_plan_gets_fixes_that_save_what_it_lacked():
     spec = spec_for("Mlp", 4096, memory__limit="1GiB")
-    fitted = Forecaster().plan(spec, max_batch=False)
-    plan = Forecaster().plan_after_oom(spec, shortfall=20 * MIB)
+    fitted = Predictor().plan(spec, max_batch=False)
+    plan = Predictor().plan_after_oom(spec, shortfall=20 * MIB)
     assert fitted.verdict == "fits" and plan.fixes
     for fix in plan.fixes:
         assert "recompute.budget=auto" not in fix.overrides
         assert (
-            Forecaster().plan(spec.changed(fix.changes), False, False).device_bytes
+            Predictor().plan(spec.changed(fix.changes), False, False).device_bytes
             <= fitted.device_bytes - 20 * MIB
         )
 
@@ -202,7 +203,7 @@ def test_a_crash_while_tracing_names_its_line(tmp_path):
 @pytest.mark.parametrize("is_sweep", [False, True])
 def test_the_report_names_each_allowance_and_keeps_fixes_on_one_line(is_sweep):
     spec = spec_for("Mlp", 2**16, gpu="t4", ranks=2, gpu__memory="1100MiB", gpu__name="[red]mine")
-    plan = Forecaster().plan(spec)
+    plan = Predictor().plan(spec)
     console = Console(width=40, record=True, markup=False)
     show_plans(console, [plan], is_sweep)
     text = console.export_text()

@@ -10,7 +10,8 @@ import torch
 from torch.nn import functional as F
 
 from benchmarks import predict_gpu
-from orchestrator.predict.forecast import Forecaster
+from orchestrator.kinds import Kind
+from orchestrator.predict.predictor import Predictor
 from orchestrator.tracing.card.properties import Card
 from orchestrator.tracing.hollow import cuda_dispatch, internals
 from orchestrator.tracing.hollow.cuda_kernels import CudaKernels
@@ -18,7 +19,6 @@ from orchestrator.tracing.hollow.shapes import Shapes
 from orchestrator.tracing.hollow.tracer import HollowTracer
 from orchestrator.tracing.kernels import describe
 from orchestrator.tracing.operators import Operand
-from orchestrator.tracing.trace import Kind
 from orchestrator.units import GIB, MIB
 from tests.predict.specs import CONF, spec_for
 
@@ -115,7 +115,7 @@ def test_the_cast_lists_are_those_in_torchs_header(macro, pattern):
 def test_a_verdict_lists_what_lies_outside_the_allocator(card):
     """https://github.com/facebookresearch/maskrcnn-benchmark/issues/182"""
     spec = spec_for("Mlp", gpu=card, ranks=2)
-    plan = Forecaster().plan(spec, max_batch=False)
+    plan = Predictor().plan(spec, max_batch=False)
     outside = plan.allowances["CUDA context"] + plan.allowances["NCCL"]
     assert (spec.gpu.name, plan.verdict, plan.capacity_bytes) == (card, "fits", spec.gpu.memory)
     # An H200 with a communicator of one rank was measured at 1.29 GiB.
@@ -124,7 +124,7 @@ def test_a_verdict_lists_what_lies_outside_the_allocator(card):
 
 
 def test_tensors_that_fit_are_still_oom_beside_the_context():
-    plan = Forecaster().plan(
+    plan = Predictor().plan(
         spec_for("Mlp", gpu="t4", gpu__memory="1GiB", gpu__context="1010MiB"), False, False
     )
     assert plan.reserved_bytes < plan.capacity_bytes / 10
@@ -132,7 +132,7 @@ def test_tensors_that_fit_are_still_oom_beside_the_context():
 
 
 def test_memory_limit_caps_the_allocator_alone():
-    plan = Forecaster().plan(spec_for("Mlp", gpu="t4", memory__limit="100MiB"), max_batch=False)
+    plan = Predictor().plan(spec_for("Mlp", gpu="t4", memory__limit="100MiB"), max_batch=False)
     assert plan.verdict == "fits"
     assert plan.needed_bytes == plan.reserved_bytes < plan.capacity_bytes == 100 * MIB < plan.device_bytes
 
@@ -144,11 +144,11 @@ def test_memory_limit_caps_the_allocator_alone():
 def test_algoperfs_resnets_on_eight_v100s(variant, batch, verdict):
     """https://github.com/mlcommons/algorithmic-efficiency/issues/744"""
     spec = spec_for(f"imagenet_resnet{variant}", batch, gpu="v100_16gb", ranks=8, optimizer="nadamw")
-    assert Forecaster().plan(spec, False, False).verdict == verdict
+    assert Predictor().plan(spec, False, False).verdict == verdict
 
 
 def test_the_gelu_variant_gets_a_cheap_fix_that_keeps_its_batch():
-    plan = Forecaster().plan(
+    plan = Predictor().plan(
         spec_for("imagenet_resnet_gelu", 1024, gpu="v100_16gb", ranks=8, optimizer="nadamw")
     )
     assert plan.verdict == "oom"
@@ -166,15 +166,15 @@ def test_the_gelu_variant_gets_a_cheap_fix_that_keeps_its_batch():
 
 def test_resnet50_at_batch_256_takes_22_gb():
     """https://github.com/pytorch/pytorch/issues/93751"""
-    plan = Forecaster().plan(spec_for("resnet50", 256, gpu="a100_40gb"), False, False)
+    plan = Predictor().plan(spec_for("resnet50", 256, gpu="a100_40gb"), False, False)
     assert plan.allocated_bytes == pytest.approx(22e9, rel=0.03)
 
 
 def test_published_peaks():
-    forecaster, rows = Forecaster(), predict_gpu.read_rows()
+    predictor, rows = Predictor(), predict_gpu.read_rows()
 
     def error_of(row):
-        return predict_gpu.error_of(row, forecaster.plan(predict_gpu.spec_of(row), False, False))
+        return predict_gpu.error_of(row, predictor.plan(predict_gpu.spec_of(row), False, False))
 
     allocated = [row for row in rows if row["metric"].startswith("allocated")]
     for row in allocated[:2] + allocated[-1:]:
@@ -186,7 +186,7 @@ def test_published_peaks():
 def test_compiled_modes_allow_for_autotuning_and_graph_pools():
     def plan(**changes):
         spec = spec_for("Mlp", 8192, gpu="l40s", compile__backend="inductor", **changes)
-        return Forecaster().plan(spec, False, False)
+        return Predictor().plan(spec, False, False)
 
     default, graphed = plan(), plan(compile__mode="max-autotune")
     assert default.allowances["autotuning"] >= 96 * MIB

@@ -3,15 +3,15 @@
 import pytest
 import torch
 
-from orchestrator.predict.forecast import Forecaster
-from orchestrator.tracing.errors import UntraceableError
+from orchestrator.errors import UntraceableError
+from orchestrator.predict.predictor import Predictor
 from orchestrator.tracing.hollow import internals
 from orchestrator.units import TIB
 from tests.predict.specs import spec_for
 
 
 def plan(workload, *args, **changes):
-    return Forecaster().plan(spec_for(workload, *args, **changes), fixes=False)
+    return Predictor().plan(spec_for(workload, *args, **changes), fixes=False)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from orchestrator.errors import InputError
-from orchestrator.memory.profiler import ProfilerMeter
+from orchestrator.memory.meters.profiler import ProfilerMeter
 from orchestrator.recompute.planner import Planner
 from orchestrator.units import MIB
 from tests.recompute import models

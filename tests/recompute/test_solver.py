@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from orchestrator.recompute.graph import Graph, Span, Stage
-from orchestrator.recompute.solver import Solver
+from orchestrator.recompute.planner.graph import Graph, Span, Stage
+from orchestrator.recompute.planner.solver import Solver
 
 
 def random_graph(generator, count, most_size=20):

@@ -5,9 +5,9 @@ import re
 
 import pytest
 
-from orchestrator.memory.meter import Reading
-from orchestrator.record.comparison import compare
-from orchestrator.record.summary import RunRecords
+from orchestrator.analysis.comparison import compare
+from orchestrator.analysis.summary import RunRecords
+from orchestrator.memory.meters.meter import Reading
 from tests.records import MIB, PHASES, FakeRank, make_runs
 
 PEAK = 80 * MIB

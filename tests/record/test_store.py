@@ -7,10 +7,11 @@ import time
 import pytest
 
 from orchestrator import schema
+from orchestrator.analysis import store
 from orchestrator.config.cell import Cell
 from orchestrator.control import creating, lifecycle
 from orchestrator.errors import InputError
-from orchestrator.record import store
+from orchestrator.record import lookup
 from orchestrator.record.events import EventLog, EventReader
 from orchestrator.record.folder import Run
 from tests.records import MIB, FakeRank, finish_run, make_runs, make_spec
@@ -70,14 +71,14 @@ def test_a_baseline_that_ends_last_completes_its_arms(tmp_path):
 def test_runs_are_found_by_id_prefix_group_and_folder(tmp_path):
     twin, arm = make_runs(tmp_path, COMPILED)
     for name in (arm.id, arm.id[:6], str(arm.dir), f"{tmp_path}/{arm.id[:6]}"):
-        assert store.find([name], tmp_path) == [arm]
+        assert lookup.find([name], tmp_path) == [arm]
     for name in (arm.manifest.group, str(tmp_path)):
-        assert store.find([name], tmp_path) == [twin, arm]
+        assert lookup.find([name], tmp_path) == [twin, arm]
     shutil.copytree(arm.dir, f"{arm.dir}x")
     for name, problem in ((arm.id[:6], "several ids"), ("0", "no run 0"), ("", "no run")):
         with pytest.raises(InputError, match=problem):
-            store.find([name], tmp_path)
-    assert len(store.find([arm.id], tmp_path)) == 1
+            lookup.find([name], tmp_path)
+    assert len(lookup.find([arm.id], tmp_path)) == 1
 
 
 def test_a_result_is_rebuilt_whole_from_the_records(tmp_path):
@@ -133,7 +134,7 @@ def test_events_wait_out_a_full_disk(tmp_path):
 def test_a_moved_run_that_never_ended_is_lost_once_silent_and_can_be_cancelled_before(tmp_path):
     for run in make_runs(tmp_path / "a", {}, {"seed": 1}):
         FakeRank(run.latest(), 0).steps([1])
-    stale, fresh = store.find([], (tmp_path / "a").rename(tmp_path / "b"))
+    stale, fresh = lookup.find([], (tmp_path / "a").rename(tmp_path / "b"))
     os.utime(stale.latest().dir / "start.json", (0, 0))
     assert [result.status for result in lifecycle.settle([stale, fresh])] == ["lost", "queued"]
     with pytest.raises(InputError, match="may still be running"):

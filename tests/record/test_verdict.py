@@ -2,8 +2,8 @@
 
 import pytest
 
+from orchestrator.analysis import store
 from orchestrator.node.watchdog import SILENT_SECONDS, Watchdog
-from orchestrator.record import store
 from orchestrator.record.beat import BeatWriter, SharedBeat, read_beat
 from orchestrator.record.events import EventLog
 from orchestrator.record.files import write_json

@@ -3,8 +3,8 @@ import io
 from rich.console import Console
 
 from orchestrator import schema
-from orchestrator.record.comparison import compare
-from orchestrator.record.findings_attribution import Attribution, Moment
+from orchestrator.analysis.comparison import compare
+from orchestrator.record.attribution import Attribution, Moment
 from orchestrator.record.result import RankResult, Result
 from orchestrator.report.attribution import show_attribution
 

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 from orchestrator import schema
+from orchestrator.analysis import store
 from orchestrator.errors import InputError
-from orchestrator.record import store
-from orchestrator.record.findings_attribution import Attribution, Moment
+from orchestrator.record.attribution import Attribution, Moment
 from orchestrator.record.result import Finding
 from orchestrator.report.chart_data import MOST_RANKS_DRAWN, chart_data
 from orchestrator.report.page import write_page

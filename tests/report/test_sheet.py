@@ -4,7 +4,7 @@ import io
 
 import pytest
 
-from orchestrator.record import store
+from orchestrator.analysis import store
 from orchestrator.report.sheet import write_csv
 from tests.records import MIB, finish_run, make_runs
 

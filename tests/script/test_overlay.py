@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from orchestrator.script.overlay import Overlay
-from orchestrator.script.patches import Patches
+from orchestrator.patches import Patches
+from orchestrator.script.sandbox.overlay import Overlay
 
 
 def populate(folder):

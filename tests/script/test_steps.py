@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import orchestrator
 from orchestrator.record.beat import read_beat
-from orchestrator.script import internals
+from orchestrator.script.watch import internals
 
 MIB = 2**20
 STEP = {"data", "forward", "loss", "backward", "optimizer"}

@@ -9,7 +9,7 @@ import pytest
 from orchestrator.control import delivery
 from orchestrator.record.folder import Ending
 from orchestrator.tracking import state
-from orchestrator.tracking.story import Story
+from orchestrator.tracking.related import RelatedRuns
 from tests.harness import wait_for
 from tests.records import FakeRank, finish_run, make_runs
 from tests.tracking.bench import steps
@@ -133,12 +133,12 @@ def tried(monkeypatch):
 def test_status_completes_an_arm_whose_baseline_ended_out_of_its_sight(tmp_path, tried):
     twin, arm = make_runs(tmp_path, {"steps": 2, "compile__backend": "inductor"})
     state.claim(finish_run(arm), "online")
-    state.update(arm, edition=Story.of(arm).edition)
+    state.update(arm, edition=RelatedRuns.of(arm).edition)
     delivery.close_abandoned([twin, arm])
     assert not tried
     delivery.close_abandoned([finish_run(twin), arm])
     assert tried == [[arm]]
-    state.update(arm, edition=Story.of(arm).edition)
+    state.update(arm, edition=RelatedRuns.of(arm).edition)
     delivery.close_abandoned([twin, arm])
     assert tried == [[arm]] and state.read(arm).settled
 

@@ -10,9 +10,9 @@ from torch import nn
 
 from orchestrator.errors import InputError
 from orchestrator.spec import OptimizerSpec, Spec
-from orchestrator.train.algoperf import Submission
-from orchestrator.train.algoperf_api import ForwardPassMode, ParameterType
-from orchestrator.train.algoperf_workload import SubmissionWorkload
+from orchestrator.train.algoperf.api import ForwardPassMode, ParameterType
+from orchestrator.train.algoperf.submission import Submission
+from orchestrator.train.algoperf.workload import SubmissionWorkload
 from orchestrator.workloads.gpt import GptWorkload
 
 SUBMISSION = Path(__file__).with_name("algoperf_submission.py")

@@ -9,7 +9,7 @@ from orchestrator.config.cell import Invocation
 from orchestrator.config.loading import load_cells
 from orchestrator.errors import InputError
 from orchestrator.spec import Spec
-from orchestrator.train.algoperf_search import hyperparameters, point_of, read_search_space
+from orchestrator.train.algoperf.search import hyperparameters, point_of, read_search_space
 
 SUBMISSION = str(Path(__file__).with_name("algoperf_submission.py"))
 SPEC = Spec().changed({"optimizer": "algoperf", "optimizer.submission_path": SUBMISSION})

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from orchestrator.script.internals import never_compiled, unseen
-from orchestrator.script.patches import Function, Patches
-from orchestrator.tracing.trace import Kind
+from orchestrator.kinds import Kind
+from orchestrator.patches import Function, Patches
+from orchestrator.script.watch.internals import never_compiled, without_dynamo
 from orchestrator.tracing.tracer import Tracer
 
 
@@ -33,7 +33,7 @@ def follow(patches: Patches, tracer: Tracer, on_launch: Callable[[list[torch.Ten
     def reporting(original: Function) -> Function:
         @never_compiled
         def run(kernel: Any, *args: Any, **kwargs: Any) -> Any:
-            unseen(on_launch, [each for each in args if isinstance(each, torch.Tensor)])
+            without_dynamo(on_launch, [each for each in args if isinstance(each, torch.Tensor)])
             return original(kernel, *args, **kwargs)
 
         return run

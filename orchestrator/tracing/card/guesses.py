@@ -7,7 +7,7 @@ import sys
 import traceback
 from pathlib import Path
 
-from orchestrator.script.internals import never_compiled, unseen
+from orchestrator.script.watch.internals import never_compiled, without_dynamo
 from orchestrator.tracing.errors import caller
 
 # In the order of `Guess` in recorder/values.h.
@@ -38,7 +38,7 @@ def _record(guess: int) -> None:
 @ctypes.CFUNCTYPE(None, ctypes.c_int)
 @never_compiled
 def report(guess: int) -> None:
-    unseen(_record, guess)
+    without_dynamo(_record, guess)
 
 
 def notes() -> list[str]:
@@ -53,4 +53,4 @@ def notes() -> list[str]:
     ]
 
 
-never_compiled(unseen)
+never_compiled(without_dynamo)

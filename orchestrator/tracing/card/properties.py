@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
-import functools
 from dataclasses import dataclass
 
 from orchestrator.spec import GpuSpec
@@ -18,7 +16,6 @@ _BACKWARD_THREAD = _STREAM_POOL = 70 * MIB
 # By NCCL's manual: 16 channels, each with buffers of 4, 4.7 and 0.5 MiB for its three protocols.
 _COMMUNICATOR = 147 * MIB
 _THREADS_PER_MULTIPROCESSOR = {7.5: 1024, 8.6: 1536, 8.7: 1536, 8.9: 1536, 12.0: 1536}
-_DRIVER_ATTRIBUTES = {"multiprocessors": 16, "l2_cache": 38, "major": 75, "minor": 76}
 
 
 @dataclass(frozen=True)
@@ -90,22 +87,3 @@ class Card:
 
 CPU = Card(0, fp32_tflops=0.1, memory_bandwidth=10e9, link_bandwidth=2e9, network_bandwidth=1e9)
 """One core, roughly. It serves only to put a CPU job's fixes in order."""
-
-
-@functools.cache
-def local_card() -> GpuSpec | None:
-    """This machine's first card, as its driver describes it. That opens no context on it."""
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return None
-    name, memory, value = ctypes.create_string_buffer(128), ctypes.c_size_t(), ctypes.c_int()
-    if driver.cuInit(0) or driver.cuDeviceGetName(name, len(name), 0):
-        return None
-    driver.cuDeviceTotalMem_v2(ctypes.byref(memory), 0)
-    found = {}
-    for key, number in _DRIVER_ATTRIBUTES.items():
-        driver.cuDeviceGetAttribute(ctypes.byref(value), number, 0)
-        found[key] = value.value
-    capability = float(f"{found.pop('major')}.{found.pop('minor')}")
-    return GpuSpec(name.value.decode(), memory.value, capability, **found)  # type: ignore[arg-type]

@@ -15,13 +15,15 @@ from typing import Any
 
 import torch
 
+from orchestrator.errors import UntraceableError
+from orchestrator.kinds import Kind
 from orchestrator.native import build_library
-from orchestrator.script.patches import Patches
+from orchestrator.patches import Patches
 from orchestrator.tracing import kernels
 from orchestrator.tracing.card import compiled, emulation, guesses, weights
-from orchestrator.tracing.errors import UntraceableError, explained
+from orchestrator.tracing.errors import explained
 from orchestrator.tracing.operators import Operand, Operator
-from orchestrator.tracing.trace import Engine, Kind
+from orchestrator.tracing.trace import Engine
 from orchestrator.tracing.tracer import Position, Tracer
 from orchestrator.units import MIB, format_bytes
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from orchestrator.script.patches import Function, Patches
+from orchestrator.patches import Function, Patches
 from orchestrator.units import MIB
 
 _LEAST_BYTES = 64 * MIB

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 import torch
 from torch._functorch import config
 
+from orchestrator.errors import UntraceableError
 from orchestrator.recompute.plan import RecomputePlan
 from orchestrator.spec import Spec
 from orchestrator.tracing.card import compiled
 from orchestrator.tracing.card.tracer import CardTracer, tracing
-from orchestrator.tracing.errors import UntraceableError
 from orchestrator.tracing.trace import Engine
 from orchestrator.tracing.workload import WorkloadSource
 from orchestrator.train.build import Training, build

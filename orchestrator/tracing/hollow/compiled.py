@@ -8,20 +8,21 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import os
 import re
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 
+from orchestrator.errors import UntraceableError
+from orchestrator.kinds import Kind
+from orchestrator.patches import Patches
 from orchestrator.spec import CompileSpec
 from orchestrator.tracing.card.properties import Card
-from orchestrator.tracing.errors import UntraceableError
 from orchestrator.tracing.hollow import storages
 from orchestrator.tracing.hollow.tracer import HollowTracer
-from orchestrator.tracing.trace import Kind
 from orchestrator.train.compiling import backend_arguments
 
 _BACKENDS = ("eager", "aot_eager", "aot_eager_decomp_partition", "cudagraphs", "inductor")
@@ -56,14 +57,11 @@ def without_kernels(spec: CompileSpec, tracer: HollowTracer, card: Card | None) 
         return
     from torch._functorch import config
 
-    with contextlib.ExitStack() as stack:
-        stack.callback(torch.compiler.reset)
-        stack.enter_context(config.patch(activation_memory_budget=config.activation_memory_budget))
+    with Patches() as patches:
+        patches.callback(torch.compiler.reset)
+        patches.enter_context(config.patch(activation_memory_budget=config.activation_memory_budget))
         if spec.backend == "inductor":
-            for patch in _inductor_patches(
-                spec, tracer, card, stack.enter_context(tempfile.TemporaryDirectory())
-            ):
-                stack.enter_context(patch)
+            _patch_inductor(patches, spec, tracer, card)
         yield
 
 
@@ -71,7 +69,7 @@ def _options(spec: CompileSpec) -> dict[str, Any]:
     return backend_arguments(spec)["options"]
 
 
-def _inductor_patches(spec: CompileSpec, tracer: HollowTracer, card: Card | None, cache: str) -> list[Any]:
+def _patch_inductor(patches: Patches, spec: CompileSpec, tracer: HollowTracer, card: Card | None) -> None:
     from torch._inductor import compile_fx, config, cpp_builder
     from torch._inductor.async_compile import AsyncCompile
     from torch._inductor.codegen.cpp import CppScheduling
@@ -91,19 +89,19 @@ def _inductor_patches(spec: CompileSpec, tracer: HollowTracer, card: Card | None
     def new_kernel(_: Any, types: Any, source: str) -> Callable[..., None]:
         return _Kernel(source, tracer, card)
 
-    patches = [
-        mock.patch.dict("os.environ", TORCHINDUCTOR_CACHE_DIR=cache),
-        config.patch(_WITHOUT_BUILDING),
-        mock.patch.object(compile_fx, "fx_codegen_and_compile", generate_untraced),
-        mock.patch.object(AsyncCompile, "cpp_pybinding", new_kernel),
+    patches.set_item(
+        os.environ, "TORCHINDUCTOR_CACHE_DIR", patches.enter_context(tempfile.TemporaryDirectory())
+    )
+    patches.enter_context(config.patch(_WITHOUT_BUILDING))
+    patches.replace(compile_fx, "fx_codegen_and_compile", generate_untraced)
+    patches.replace(AsyncCompile, "cpp_pybinding", new_kernel)
+    patches.replace(torch._C._dynamo.guards, "_empty_strided_cpu", new_buffer)
+    for name in ("gcc", "clang", "msvc_cl"):
         # The kernels' text depends on which C++ compiler there is, and there need be none.
-        *(mock.patch.object(cpp_builder, f"is_{name}", bool) for name in ("gcc", "clang", "msvc_cl")),
-        mock.patch.object(torch._C._dynamo.guards, "_empty_strided_cpu", new_buffer),
-    ]
+        patches.replace(cpp_builder, f"is_{name}", bool)
     if card:
         # The CPU joins neighbouring loops into one call, where a GPU launches each and frees between them.
-        patches.append(mock.patch.object(CppScheduling, "ready_to_flush", lambda _: True))
-    return patches
+        patches.replace(CppScheduling, "ready_to_flush", lambda _: True)
 
 
 class _Kernel:

@@ -8,11 +8,12 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 
-from orchestrator.tracing.errors import DataDependentError, UntraceableError, caller
+from orchestrator.errors import DataDependentError, UntraceableError
+from orchestrator.patches import Function, Patches
+from orchestrator.tracing.errors import caller
 from orchestrator.tracing.hollow import internals, storages
 from orchestrator.tracing.hollow.storages import Contents
 from orchestrator.tracing.trace import Trace
@@ -70,24 +71,22 @@ def as_positions(indices: Sequence[torch.Tensor | None]) -> list[torch.Tensor | 
 def guarded(trace: Callable[[], Trace]) -> Iterator[None]:
     """Stand in for what reaches a tensor's memory without the dispatcher, or reads it for no need."""
 
-    def guard(name: str) -> Any:
-        method = getattr(torch.Tensor, name)
-
+    def guard(method: Function) -> Function:
         def checked(tensor: torch.Tensor, **kwargs: Any) -> Any:
             contents = storages.contents(tensor) if type(tensor) is torch.Tensor else Contents.KNOWN
-            return read(f"Tensor.{name}", tensor, contents, trace(), lambda: method(tensor, **kwargs))
+            return read(
+                f"Tensor.{method.__name__}", tensor, contents, trace(), lambda: method(tensor, **kwargs)
+            )
 
-        return mock.patch.object(torch.Tensor, name, checked)
+        return checked
 
     def described(tensor: torch.Tensor, **_: Any) -> str:
         return f"tensor(..., size={tuple(tensor.shape)}, dtype={tensor.dtype})"
 
-    with (
-        guard("tolist"),
-        guard("numpy"),
-        mock.patch.object(torch.Tensor, "__repr__", described),
-        internals.replaced_kernels(internals.COMPOSITE, {"one_hot": _one_hot}),
-    ):
+    with Patches() as patches, internals.replaced_kernels(internals.COMPOSITE, {"one_hot": _one_hot}):
+        patches.wrap(torch.Tensor, "tolist", guard)
+        patches.wrap(torch.Tensor, "numpy", guard)
+        patches.replace(torch.Tensor, "__repr__", described)
         yield
 
 

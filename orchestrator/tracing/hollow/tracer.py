@@ -11,16 +11,17 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
-from unittest import mock
 
 import torch
 
+from orchestrator.kinds import Kind
+from orchestrator.patches import Patches
 from orchestrator.tracing.hollow import internals, operations, reads, shapes, storages
 from orchestrator.tracing.hollow.internals import Op
 from orchestrator.tracing.hollow.storages import Contents
 from orchestrator.tracing.kernels import leaves
 from orchestrator.tracing.operators import Operator
-from orchestrator.tracing.trace import Kind, Trace
+from orchestrator.tracing.trace import Trace
 from orchestrator.tracing.tracer import Position, Tracer
 
 aten = torch.ops.aten
@@ -121,7 +122,8 @@ class HollowTracer(Tracer, internals.DispatchMode):
             allocation = self.trace.allocate(storage.nbytes())
             self._live[key] = allocation, weakref.ref(storage, lambda _: self._release(key))
 
-    def following_resizes(self) -> contextlib.AbstractContextManager[object]:
+    @contextlib.contextmanager
+    def following_resizes(self) -> Iterator[None]:
         """FSDP frees a gathered weight by shrinking its storage to nothing, which a hollow one only pretends."""
 
         def size(storage: Any) -> int:
@@ -134,7 +136,10 @@ class HollowTracer(Tracer, internals.DispatchMode):
                 self.trace.free(entry[0])
             return storage
 
-        return mock.patch.multiple(torch.UntypedStorage, size=size, resize_=resize)
+        with Patches() as patches:
+            patches.replace(torch.UntypedStorage, "size", size)
+            patches.replace(torch.UntypedStorage, "resize_", resize)
+            yield
 
     def __torch_dispatch__(
         self, op: Op, types: Any, args: tuple[Any, ...] = (), kwargs: Mapping[str, Any] | None = None

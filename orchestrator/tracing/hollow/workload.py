@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
+from orchestrator.kinds import Kind
 from orchestrator.recompute.plan import RecomputePlan
 from orchestrator.spec import Spec
 from orchestrator.tracing.card.properties import Card
@@ -20,7 +21,7 @@ from orchestrator.tracing.hollow.cuda_kernels import CudaKernels
 from orchestrator.tracing.hollow.shapes import Shapes
 from orchestrator.tracing.hollow.storages import Contents
 from orchestrator.tracing.hollow.tracer import HollowTracer, Kernels
-from orchestrator.tracing.trace import Kind, Trace
+from orchestrator.tracing.trace import Trace
 from orchestrator.tracing.workload import WorkloadSource
 from orchestrator.train import parallel
 from orchestrator.train.batches import Batch, map_tensors

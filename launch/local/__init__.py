@@ -1,0 +1,5 @@
+"""The workstation launcher."""
+
+from orchestrator.launch.local.launcher import LocalLauncher
+
+__all__ = ["LocalLauncher"]

@@ -1,0 +1,77 @@
+"""The workstation launcher: a queue process that takes a command's runs one after the other."""
+
+from __future__ import annotations
+
+import signal
+import subprocess
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from orchestrator import processes
+from orchestrator.control.launchers import JobState, Request
+from orchestrator.interpreter import module_command
+from orchestrator.node.agent_process import describe_node_commands
+from orchestrator.node.watchdog import has_gone_silent
+from orchestrator.record.folder import Ending, Run
+
+HOST = "127.0.0.1"
+
+
+@dataclass(frozen=True)
+class LocalRequest:
+    runs: Sequence[Run]
+    detach: bool
+
+    def describe(self) -> str:
+        return "\n".join(line for run in self.runs for line in describe_node_commands(run, 0, HOST))
+
+    def send(self) -> None:
+        # A run in the foreground ends with its command, however that ends.
+        queue = processes.spawn(
+            module_command("orchestrator.launch.local.queue"),
+            self.runs[0].dir / "job.log",
+            None if self.detach else signal.SIGHUP,
+            stdin=subprocess.PIPE,
+        )
+        for run in self.runs:
+            run.write_job({"queue": processes.identify(queue.pid)})
+        assert queue.stdin
+        with queue.stdin:
+            queue.stdin.write(b"\0".join(bytes(run.dir) for run in self.runs))
+        queue.returncode = 0  # it is not ours to wait for
+
+
+class LocalLauncher:
+    is_cluster = False
+    poll_seconds = 0.2
+
+    def prepare(self, runs: Sequence[Run], detach: bool) -> Sequence[Request]:
+        return [LocalRequest(runs, detach)]
+
+    def query(self, runs: Sequence[Run]) -> dict[str, JobState]:
+        return {run.id: self._state(run) for run in runs}
+
+    def cancel(self, runs: Sequence[Run]) -> None:
+        """Agents obey the cancel marker. A run that still waits in the queue can end right here,
+        as can one on a machine that we cannot watch."""
+        for run in runs:
+            if not run.latest().has_started or self._state(run).state == "unknown":
+                run.latest().end()
+
+    def _state(self, run: Run) -> JobState:
+        attempt = run.latest()
+        queue, recorder = _process(run.read_job(), "queue"), _process(attempt.read("start"), "recorder")
+        if processes.is_alive(recorder):
+            return JobState("running")
+        alive = processes.is_alive(queue)
+        if alive is None and not has_gone_silent(attempt):
+            return JobState("unknown", f"it runs on {queue.get('host')}; ask there")
+        if not alive or attempt.has_ended or run.has_left_its_place:
+            return JobState("ended", ending=Ending("lost", "the queue process that held it died"))
+        return JobState("running") if attempt.has_started else JobState("queued", "after the runs before it")
+
+
+def _process(record: dict[str, Any] | None, role: str) -> dict[str, Any]:
+    identity = (record or {}).get(role)
+    return identity if isinstance(identity, dict) else {}

@@ -1,0 +1,5 @@
+"""The Slurm launcher."""
+
+from orchestrator.launch.slurm.launcher import SlurmLauncher
+
+__all__ = ["SlurmLauncher"]

@@ -1,0 +1,173 @@
+"""One batch script, written and submitted by submitit. All calls into submitit are here.
+
+Its executor is given a command where it would usually pickle a callable. So the script says all that a
+job does, and no element of an array depends on a file outside its own run folder.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import math
+import os
+import re
+import shlex
+import shutil
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import submitit
+from submitit.core.utils import FailedJobError, FailedSubmissionError
+
+from orchestrator import withheld
+from orchestrator.errors import LaunchError
+from orchestrator.launch.slurm import commands
+from orchestrator.launch.slurm.endings import CLOSING, LOG, NO_FOLDER_CODE, OPENING, SETUP_CODE
+from orchestrator.launch.slurm.settings import Options, cluster_of
+
+# Settings of the Slurm client, as opposed to facts about a job that we may be submitting from.
+_CLIENT_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT", "SLURM_ACCOUNT")
+_VARIABLE_OF_OPTION = {"time": "TIMELIMIT", "mem": "MEM_PER_NODE", "array": "ARRAY_INX"}
+_BEYOND_LIMITS = ("PartitionConfig", "PartitionNodeLimit", "PartitionTimeLimit")
+
+
+@dataclass(frozen=True)
+class Batch:
+    """`command` runs once on each node with one of `folders` as its last argument. Several make an array."""
+
+    folders: Sequence[Path]
+    command: Sequence[str]
+    options: Options
+    setup: Sequence[str] = ()
+    max_parallel: int = 1
+
+    @property
+    def cluster(self) -> str | None:
+        return cluster_of(self.options)
+
+    def script(self) -> str:
+        return self._executor(".", [])._make_submission_file_text(self._srun(), "")
+
+    def sbatch(self) -> list[str]:
+        """The command, less the script's path."""
+        names = [_VARIABLE_OF_OPTION.get(key, key).upper().replace("-", "_") for key in self._all_options()]
+        # sbatch lets its variables overrule the script, and srun takes an enclosing job's for its own.
+        unset = [
+            f"--unset={name}"
+            for name in sorted(os.environ)
+            if (name.startswith("SBATCH_") and name.removeprefix("SBATCH_") in names)
+            or (name.startswith("SLURM_") and name not in _CLIENT_VARIABLES and "SLURM_JOB_ID" in os.environ)
+        ]
+        flags = [f"--{key}={value}" for key, value in self.options.items() if not _fits_a_directive(value)]
+        return [*(["env", *unset] if unset else []), "sbatch", *flags]
+
+    def submit(self) -> tuple[list[str], str | None]:
+        """The job id for each folder, and the cluster that took them if it was chosen by name."""
+        if not shutil.which("sbatch"):
+            raise LaunchError(
+                "there is no sbatch on this machine; submit from a login node, or load Slurm's module"
+            )
+        answers: list[str] = []
+        # submitit prints sbatch's complaint as well as raising it.
+        with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stderr(io.StringIO()):
+            try:
+                job_id = self._executor(scratch, answers)._submit_command(self._srun()).job_id
+            except (FailedJobError, FailedSubmissionError) as error:
+                raise LaunchError(f"Slurm refused the job: {commands.one_line(str(error))}") from None
+        named = re.search(r" on cluster (\S+)", answers[0])
+        cluster = named[1] if named else self.cluster
+        self._withdraw_if_hopeless(job_id, cluster)
+        count = len(self.folders)
+        return [job_id] if count == 1 else [f"{job_id}_{index}" for index in range(count)], cluster
+
+    def _withdraw_if_hopeless(self, job_id: str, cluster: str | None) -> None:
+        """Unless a site enforces its partitions' limits, Slurm queues a job beyond them for ever."""
+        try:
+            jobs = commands.queue(job_id, cluster).values()
+            if not any(job.reason in _BEYOND_LIMITS for job in jobs):
+                return
+            partitions = commands.partitions(self.options.get("partition"), cluster)
+        except LaunchError:
+            return
+        # Nodes that are drained, or a partition that is down, give the same reasons, and are worth waiting for.
+        short_of_nodes = all(job.reason == "PartitionNodeLimit" for job in jobs)
+        limit = str(self.options.get("time", 0))
+        minutes = int(limit) if limit.isdigit() else math.inf
+        able = [
+            each for each in partitions if each.admits(int(self.options["nodes"])) and each.allows(minutes)
+        ]
+        # Of several partitions, the reason is that of whichever Slurm tried last.
+        if able and (short_of_nodes or len(partitions) > 1):
+            return
+        if partitions and all(partition.is_up for partition in partitions):
+            commands.call("scancel", job_id, cluster=cluster)
+            time = f" for {self.options['time']} min" if str(self.options.get("time")).isdigit() else ""
+            raise LaunchError(
+                f"Slurm would never start the job: it asks for {self.options['nodes']} node(s){time}, which is "
+                f"beyond its partition ({'; '.join(map(str, partitions))}); ask for less, or set launcher.partition"
+            )
+
+    def _all_options(self) -> Options:
+        count = len(self.folders)
+        array = {"array": f"0-{count - 1}%{min(count, self.max_parallel)}"} if count > 1 else {}
+        # The script opens its own log: an array has one pattern for all, and a pattern cannot hold any path.
+        return {"output": os.devnull, **array, **self.options}
+
+    def _executor(self, folder: str, answers: list[str]) -> submitit.SlurmExecutor:
+        sbatch = self.sbatch()
+
+        class Executor(submitit.SlurmExecutor):
+            @classmethod
+            def affinity(cls) -> int:
+                return 1  # a dry run needs no Slurm
+
+            def _make_submission_command(self, submission_file_path: Path) -> list[str]:
+                return [*sbatch, str(submission_file_path)]
+
+            @staticmethod
+            def _get_job_id_from_submission_command(string: bytes | str) -> str:
+                answers.append(os.fsdecode(string))
+                return submitit.SlurmExecutor._get_job_id_from_submission_command(string)
+
+        executor = Executor(folder)
+        executor.update_parameters(
+            **dict.fromkeys(("job_name", "time", "wckey")),
+            additional_parameters={k: v for k, v in self._all_options().items() if _fits_a_directive(v)},
+            setup=self._preamble(),
+            stderr_to_stdout=True,
+            use_srun=False,
+        )
+        return executor
+
+    def _preamble(self) -> list[str]:
+        names = " ".join(shlex.quote(folder.name) for folder in self.folders)
+        index, job_id = "0", "$SLURM_JOB_ID"
+        if len(self.folders) > 1:
+            index, job_id = "$SLURM_ARRAY_TASK_ID", "${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID"
+        return [
+            "trap '' USR2; trap : TERM",  # the tasks answer both, and srun must stay to log what they say
+            f"orch_runs=({names})",
+            f'orch_run={shlex.quote(str(self.folders[0].parent))}/"${{orch_runs[{index}]}}"',
+            f'exec >>"$orch_run/{LOG}" 2>&1 || exit {NO_FOLDER_CODE}',
+            f'echo "{OPENING} {job_id}, start ${{SLURM_RESTART_COUNT:-0}}, on $SLURM_JOB_NODELIST"',
+            f"""trap 'echo "{CLOSING} $?"' EXIT""",
+            *(
+                f"eval {withheld.as_shell_word(shlex.quote(line))} || exit {SETUP_CODE}"
+                for line in self.setup
+            ),
+        ]
+
+    def _srun(self) -> str:
+        # Since Slurm 22.05 srun does not inherit the CPUs. A warning must not kill Python while it starts.
+        return (
+            "srun --unbuffered --label --export=ALL --kill-on-bad-exit=1"
+            " ${SLURM_CPUS_PER_TASK:+--cpus-per-task=$SLURM_CPUS_PER_TASK} \\\n"
+            f"""  /bin/sh -c 'trap "" USR2; exec "$@"' task {shlex.join(self.command)} "$orch_run\""""
+        )
+
+
+def _fits_a_directive(value: str | bool) -> bool:
+    """sbatch ends a directive at a line break, and takes a backslash for an escape even within quotes."""
+    return not re.search(r"[\x00-\x1f\\]", str(value))

@@ -1,0 +1,42 @@
+"""Which start of which Slurm job an attempt belongs to. A requeued job keeps its id and starts again."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from pathlib import Path
+
+from orchestrator.errors import InputError
+from orchestrator.launch.slurm import endings
+from orchestrator.record.folder import Ending, Run
+
+
+def job_id_of(run: Run) -> str | None:
+    job_id = (run.read_job() or {}).get("slurm_id")
+    return job_id if isinstance(job_id, str) and re.fullmatch(r"\d+(_\d+)?", job_id) else None
+
+
+def log_folder(run: Run) -> Path:
+    """The run folder that has the job's log. A script's twin runs in its script's job."""
+    if run.spec.script and run.manifest.arm_ids:
+        with contextlib.suppress(InputError):
+            if job_id_of(arm := Run.open(run.dir.parent / run.manifest.arm_ids[0])) == job_id_of(run):
+                return arm.dir
+    return run.dir
+
+
+def close_interrupted(run: Run, job_id: str, start: int) -> None:
+    """End an attempt that an earlier start of the job had no time to end, and open the next if one is due."""
+    if not run.latest().has_started:
+        return
+    with run.lock():
+        attempt = run.latest()
+        began = (attempt.read("slurm") or {}).get("start", start - 1)
+        if attempt.has_ended or not attempt.has_started or not 0 <= began < start:
+            return
+        cause = endings.stated_cause(endings.read_log(log_folder(run), job_id, began))
+        if not attempt.read("cancel") and run.count_attempts("restart") < run.spec.launcher.max_restarts:
+            run.add_attempt("restart")
+        attempt.end(
+            cause or Ending("lost", "Slurm requeued the job without a word, as when its first node fails")
+        )

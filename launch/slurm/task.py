@@ -1,0 +1,238 @@
+"""What srun starts on each node. Task 0 is the recorder, and the others follow it through the run folder."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import socket
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from orchestrator.analysis import store
+from orchestrator.errors import LaunchError
+from orchestrator.launch.slurm import commands, endings
+from orchestrator.launch.slurm.commands import SlurmJob
+from orchestrator.launch.slurm.restarts import close_interrupted, job_id_of
+from orchestrator.launch.slurm.settings import SlurmSettings, parse_seconds
+from orchestrator.node.agent_process import AgentProcess
+from orchestrator.node.recorder import record
+from orchestrator.record import lookup
+from orchestrator.record.files import read_json, write_json
+from orchestrator.record.folder import Attempt, Ending, Run
+from orchestrator.spec import Spec
+
+_ORDERS = "slurm-tasks.json"
+_POLL_SECONDS = 0.1
+_SECONDS_TO_BE_NAMED = 120.0
+_SECONDS_TO_ASK = 3.0  # after a SIGTERM, the SIGKILL is not far
+_SECONDS_FOR_THE_LOG = 0.5
+_WARNING_SLACK_SECONDS = 60  # sbatch(1): the signal may come this much early
+
+
+@dataclass
+class Task:
+    """This process's place in its job, and the signals that it has had."""
+
+    run: Run
+    job_id: str
+    start: int
+    node: int
+    warned: bool = False
+    terminated: bool = False
+
+    @classmethod
+    def here(cls, folder: Path) -> Task:
+        env = os.environ
+        job_id = env["SLURM_JOB_ID"]
+        if "SLURM_ARRAY_TASK_ID" in env:
+            job_id = f"{env['SLURM_ARRAY_JOB_ID']}_{env['SLURM_ARRAY_TASK_ID']}"
+        task = cls(Run.open(folder), job_id, int(env.get("SLURM_RESTART_COUNT", 0)), int(env["SLURM_PROCID"]))
+        signal.signal(signal.SIGUSR2, lambda *_: setattr(task, "warned", True))
+        for signum in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(signum, task._terminate)
+        return task
+
+    def _terminate(self, *_: object) -> None:
+        self.terminated = True
+        # While the recorder is planning, nobody polls.
+        attempt = self.run.latest()
+        if self.node == 0 and attempt.has_started and not attempt.has_ended:
+            self.pass_on_sigterm(attempt)
+
+    def pass_on_sigterm(self, attempt: Attempt) -> None:
+        attempt.terminate(f"Slurm job {self.job_id} was sent SIGTERM")
+
+    def give_orders(self, attempt: Attempt | None) -> bool:
+        """Name the attempt for all nodes to run; None sends them home. False on a full disk."""
+        orders = {"start": [self.job_id, self.start], "attempt": attempt and str(attempt.dir)}
+        with contextlib.suppress(OSError):
+            write_json(self.run.dir / _ORDERS, orders)
+            return True
+        return False
+
+    def read_orders(self) -> dict[str, Any] | None:
+        _refresh(self.run.dir)
+        orders = read_json(self.run.dir / _ORDERS)
+        return orders if orders and orders.get("start") == [self.job_id, self.start] else None
+
+    def ask_slurm(self) -> SlurmJob | None:
+        try:
+            return commands.queue(self.job_id, seconds=_SECONDS_TO_ASK).get(self.job_id)
+        except LaunchError:
+            return None
+
+
+class Allocation:
+    """The job's nodes, as the recorder sees them."""
+
+    def __init__(self, task: Task) -> None:
+        self._task = task
+
+    def start(self, attempt: Attempt) -> None:
+        nodes = attempt.spec.launcher.nodes
+        self._attempt, self._others, self._has_warned = attempt, list(range(1, nodes)), False
+        attempt.mark("slurm", job=self._task.job_id, start=self._task.start)
+        self._task.give_orders(attempt)
+        self._agent = AgentProcess(attempt, 0, _own_address() if nodes > 1 else "127.0.0.1")
+
+    def poll(self) -> bool:
+        task, attempt = self._task, self._attempt
+        if task.terminated:
+            task.pass_on_sigterm(attempt)
+        # A script writes no checkpoint of ours, so it may as well use the time that is left.
+        elif task.warned and not self._has_warned and not attempt.spec.script:
+            attempt.warn(meaning_of_warning(task.ask_slurm(), SlurmSettings.of(attempt.spec).warning))
+            self._has_warned = True
+        if self._agent.is_running():
+            return True
+        _refresh(attempt.dir)
+        while self._others and attempt.node_file(self._others[-1], "left").exists():
+            self._others.pop()
+        return bool(self._others) and (attempt.has_grace or not task.terminated)
+
+    def stop(self) -> Ending | None:
+        self._agent.stop()
+        task, stop = self._task, self._attempt.read("stop") or {}
+        if not task.terminated and stop.get("reason") not in ("terminated", "lost", "failure"):
+            return None
+        # Slurm may have reached another node first, and its words take a moment to come through srun.
+        time.sleep(_SECONDS_FOR_THE_LOG)
+        job = task.ask_slurm()
+        log = endings.read_log(task.run.dir, task.job_id, task.start)
+        return endings.while_ending(job, log) or (None if task.terminated else self._silent_node(log))
+
+    def _silent_node(self, log: str) -> Ending | None:
+        """The ranks may miss a dead node minutes before Slurm does."""
+        for node in self._others:
+            if not any(self._attempt.node_file(node, sign).exists() for sign in ("stopping", "left")):
+                host = endings.host_of(node, log)
+                return Ending("lost", f"node {host or node} no longer answers", host)
+        return None
+
+
+def _own_address() -> str:
+    name = socket.gethostname()
+    return commands.node_address(os.environ.get("SLURMD_NODENAME", name)) or name
+
+
+def meaning_of_warning(job: SlurmJob | None, warning_seconds: int) -> Literal["preempted", "timeout"]:
+    """One signal serves both, so Slurm is asked how much time is left and whether it is preempting."""
+    if job and not job.is_preempted:
+        with contextlib.suppress(ValueError):
+            left = 0 if job.time_left in ("0:00", "INVALID") else parse_seconds(job.time_left)
+            if left is not None and left <= warning_seconds + _WARNING_SLACK_SECONDS:
+                return "timeout"
+    return "preempted"
+
+
+def lead(task: Task) -> int:
+    run = task.run
+    if not _is_named(task):
+        print(f"{run.id} does not belong to Slurm job {task.job_id}, so this job leaves it alone", flush=True)
+        return 1
+    for each in filter(None, (run, lookup.script_twin(run))):
+        close_interrupted(each, task.job_id, task.start)
+    if record(run, Allocation(task), requeue_on=_worth_a_requeue(run.spec)):
+        _requeue(task)
+    # On any other code than 0, srun ends the tasks that could not be told.
+    return 0 if task.give_orders(None) and store.load(run).status == "ok" else 1
+
+
+def _worth_a_requeue(spec: Spec) -> tuple[str, ...]:
+    if "no-requeue" in SlurmSettings.of(spec).options(spec):
+        return ()
+    # A script would only start from the top and meet the same limit.
+    return ("preempted", "lost") if spec.script else ("preempted", "lost", "timeout")
+
+
+def follow(task: Task) -> int:
+    """Always 0: on any other code srun would kill the recorder before it has closed the run."""
+    served = None
+    while not task.terminated:
+        orders = task.read_orders()
+        if orders and orders["attempt"] is None:
+            break
+        if orders and orders["attempt"] != served:
+            served = orders["attempt"]
+            _serve(task, Attempt.open(Path(served)))
+        time.sleep(_POLL_SECONDS)
+    return 0
+
+
+def _serve(task: Task, attempt: Attempt) -> None:
+    agent = AgentProcess(attempt, task.node, "")  # only node 0's agent needs the address
+    while agent.is_running() and not attempt.has_ended:
+        if task.terminated:
+            task.pass_on_sigterm(attempt)
+            if not attempt.has_grace:
+                break
+        if attempt.read("stop"):
+            _leave_sign(attempt.node_file(task.node, "stopping"))
+        time.sleep(_POLL_SECONDS)
+    agent.stop()
+    _leave_sign(attempt.node_file(task.node, "left"))
+
+
+def _leave_sign(path: Path) -> None:
+    """An empty file, which even a full disk takes."""
+    with contextlib.suppress(OSError):
+        path.touch()
+
+
+def _is_named(task: Task) -> bool:
+    """A job may start before its submitter has written down its id. One that is never named is a stray."""
+    deadline = time.monotonic() + _SECONDS_TO_BE_NAMED
+    while job_id_of(task.run) != task.job_id:
+        if task.terminated or time.monotonic() > deadline:
+            return False
+        time.sleep(_POLL_SECONDS)
+        _refresh(task.run.dir)
+    return True
+
+
+def _requeue(task: Task) -> None:
+    """It fails harmlessly where Slurm is requeueing the job itself."""
+    try:
+        commands.call("scontrol", "requeue", task.job_id)
+    except LaunchError as error:
+        print(error, flush=True)
+
+
+def _refresh(folder: Path) -> None:
+    """Opening a folder makes NFS forget what it knew of the names in it."""
+    with contextlib.suppress(OSError):
+        os.close(os.open(folder, os.O_RDONLY))
+
+
+def main() -> int:
+    task = Task.here(Path(sys.argv[1]))
+    print(endings.NODE_LINE, socket.gethostname(), flush=True)
+    return follow(task) if task.node else lead(task)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""What is concluded from the records: verdicts, results, comparisons and findings."""

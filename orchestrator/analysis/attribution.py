@@ -1,0 +1,65 @@
+"""A run's attribution, from its records, and its difference from a baseline's."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from orchestrator import schema
+from orchestrator.errors import InputError
+from orchestrator.record.attribution import Attribution, Moment
+from orchestrator.record.digest import AttemptRecords
+from orchestrator.record.result import Result
+
+
+def attribution_of(result: Result) -> Attribution | None:
+    return _load(result.attribution) if result.attribution else None
+
+
+def recorded(records: AttemptRecords, rank: int | None) -> Attribution | None:
+    event = records.ranks[rank].events.get("attribution") if rank in records.ranks else None
+    if not event:
+        return None
+    return _load(
+        {key: value for key, value in event.items() if key not in ("event", "time")} | {"rank": rank}
+    )
+
+
+def against(ours: Attribution, theirs: Attribution | None) -> Attribution:
+    if theirs is None:
+        return dataclasses.replace(ours, vs_baseline=None)
+    # Beside a compiled graph every module would seem to have given up all its activations.
+    by_module = ours.compiled == theirs.compiled
+    difference = Attribution(
+        rank=ours.rank,
+        peak=_less(ours.peak, theirs.peak, by_module) if ours.peak and theirs.peak else None,
+        phases={
+            name: _less(moment, theirs.phases[name], by_module)
+            for name, moment in ours.phases.items()
+            if name in theirs.phases
+        },
+        compiled=ours.compiled or theirs.compiled,
+    )
+    return dataclasses.replace(ours, vs_baseline=difference)
+
+
+def subtract(ours: Mapping[str, int], theirs: Mapping[str, int]) -> dict[str, int]:
+    return {name: ours.get(name, 0) - theirs.get(name, 0) for name in {**ours, **theirs}}
+
+
+def _less(ours: Moment, theirs: Moment, by_module: bool) -> Moment:
+    modules = subtract(ours.modules, theirs.modules) if by_module else {}
+    return dataclasses.replace(
+        ours,
+        bytes=ours.bytes - theirs.bytes,
+        kinds=subtract(ours.kinds, theirs.kinds),
+        modules={name: size for name, size in modules.items() if size},
+    )
+
+
+def _load(data: Mapping[str, Any]) -> Attribution | None:
+    try:
+        return schema.load(Attribution, data)
+    except InputError:
+        return None

@@ -1,0 +1,63 @@
+"""A run beside its baseline."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from orchestrator.analysis import findings
+from orchestrator.record.result import Ratios, Result
+
+_SETTINGS_TO_SHARE = {"torch_version": "torch version", "device_name": "device", "world_size": "world size"}
+
+
+def compare(result: Result, baseline: Result | None) -> Result:
+    """The result against this baseline, whatever it was compared with before."""
+    if baseline and baseline.recovered_with:
+        baseline = dataclasses.replace(baseline, status="oom")  # it went on only as another run
+    usable = baseline if baseline and baseline.status == result.status == "ok" else None
+    compared = dataclasses.replace(
+        result,
+        baseline_id=baseline.id if baseline else None,
+        vs_baseline=_ratios(result, usable) if usable else None,
+        baseline_notes=tuple(_notes(result, baseline)) if baseline else (),
+    )
+    return findings.examine_against(compared, usable)
+
+
+def differences(results: list[Result]) -> list[str]:
+    """How these runs differ in ways that move memory by themselves."""
+    found = []
+    for field, name in _SETTINGS_TO_SHARE.items():
+        values = dict.fromkeys(
+            str(value) for result in results if (value := getattr(result, field)) is not None
+        )
+        if len(values) > 1:
+            found.append(f"{name} ({' against '.join(values)})")
+    return found
+
+
+def _ratios(result: Result, baseline: Result) -> Ratios:
+    def ratio(name: str) -> float | None:
+        ours, theirs = getattr(result, name), getattr(baseline, name)
+        return ours / theirs if ours is not None and theirs else None
+
+    return Ratios(ratio("peak_bytes"), ratio("steady_peak_bytes"), ratio("step_seconds"))
+
+
+def _notes(result: Result, baseline: Result) -> list[str]:
+    notes = [f"It differs from its baseline in {each}." for each in differences([result, baseline])]
+    if result.status == "oom" and baseline.status == "oom":
+        notes.append("The eager baseline ran out of memory too, so compiling is not the cause.")
+    elif result.status == "oom" and baseline.status == "ok":
+        step = (result.failure.step if result.failure else None) or 0
+        if step <= baseline.steps_done:
+            notes.append("The eager baseline fitted, so what this run does differently is what ran out.")
+        else:
+            notes.append(
+                f"The eager baseline stopped at step {baseline.steps_done}, before this run ran out."
+            )
+    elif result.status == "ok" and baseline.status == "oom":
+        notes.append("It fitted where the eager baseline ran out of memory, so there is no ratio.")
+    elif result.status == "ok" and baseline.is_final and baseline.status != "ok":
+        notes.append(f"Its baseline ended as {baseline.status}, so there is no ratio.")
+    return notes

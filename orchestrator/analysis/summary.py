@@ -1,0 +1,225 @@
+"""A run's result, built from the records of all its attempts."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import statistics
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from orchestrator import schema, secrets
+from orchestrator.analysis import findings
+from orchestrator.analysis.verdict import judge
+from orchestrator.errors import InputError
+from orchestrator.recompute.plan import RecomputePlan
+from orchestrator.record.digest import AttemptRecords, RankRecords
+from orchestrator.record.files import read_json
+from orchestrator.record.folder import Ending, Run
+from orchestrator.record.result import AttemptResult, Phase, Prediction, RankResult, Result
+from orchestrator.record.series import highest
+
+_FROM_SCRATCH = (
+    "restarted from step 1, as there was no checkpoint that all nodes could read "
+    "(set checkpoint.every, and checkpoint.dir on shared storage)"
+)
+
+
+class RunRecords:
+    """Keeps its place in every file, so that asking again costs only what is new."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.attempts: dict[int, AttemptRecords] = {}
+
+    def refresh(self) -> AttemptRecords:
+        """Read what is new, and give the latest attempt's records."""
+        for attempt in self.run.attempts():
+            latest = self.attempts.setdefault(attempt.number, AttemptRecords(attempt)).refresh()
+        return latest
+
+    def result(self, ending: Ending | None = None) -> Result:
+        """The result so far, without its comparison. `ending` stands in for one not yet on disk."""
+        # Read before the records: once an attempt has ended they are complete.
+        endings = {attempt.number: attempt.ending for attempt in self.run.attempts()}
+        latest, run = self.refresh(), self.run
+        endings[latest.attempt.number] = endings.get(latest.attempt.number) or ending
+        attempts = [
+            _attempt_result(records, endings.get(number) or (None if records is latest else Ending()))
+            for number, records in self.attempts.items()
+        ]
+        spec = latest.attempt.spec
+        # A recovery changes the run, so what came before it would misstate the peak.
+        alike = [
+            each for each in self.attempts.values() if each is latest or each.attempt.spec.work == spec.work
+        ]
+        with_ranks = [each for each in self.attempts.values() if each.ranks]
+        newest = list(with_ranks[-1].ranks.values()) if with_ranks else []
+        ranks = _rank_results(alike)
+        worst = max(ranks, key=lambda rank: rank.peak_bytes or 0, default=None)
+        worst = worst if worst and worst.peak_bytes is not None else None
+        result = Result(
+            id=run.id,
+            dir=str(run.dir),
+            status=attempts[-1].status,
+            reason=_activity(latest) if attempts[-1].status == "running" else None,
+            group=run.manifest.group,
+            created=run.manifest.created,
+            overrides=secrets.mask_overrides(run.manifest.overrides),
+            is_baseline=run.manifest.is_baseline,
+            steps=run.manifest.stop_after if spec.script else run.last_step,
+            steps_done=with_ranks[-1].steps_done if with_ranks else 0,
+            step_seconds=_most(ranks, "step_seconds"),
+            compile_seconds=highest(*(rank.field("compile", "seconds", float) for rank in newest)),
+            graphs=highest(*(rank.field("compile", "graphs", int) for rank in newest)),
+            graph_breaks=highest(*(rank.field("compile", "graph_breaks", int) for rank in newest)),
+            recompiles=highest(*(rank.field("compile", "recompiles", int) for rank in newest)),
+            first_loss=_latest(_mean(rank.first_loss for rank in each.ranks.values()) for each in with_ranks),
+            final_loss=_final_loss(with_ranks),
+            eval_loss=_latest(_mean(rank.eval_loss for rank in each.ranks.values()) for each in with_ranks),
+            peak_bytes=_most(ranks, "peak_bytes"),
+            cold_peak_bytes=_most(ranks, "cold_peak_bytes"),
+            steady_peak_bytes=_most(ranks, "steady_peak_bytes"),
+            resident_bytes=_most(ranks, "resident_bytes"),
+            reserved_peak_bytes=_most(ranks, "reserved_peak_bytes"),
+            capacity_bytes=spec.memory.limit
+            or _latest(r.field("start", "capacity_bytes", int) for r in newest),
+            worst_rank=worst.rank if worst else None,
+            worst_phase=worst.peak_phase if worst else None,
+            world_size=spec.world_size,
+            device_name=_latest(rank.field("start", "device_name", str) for rank in newest),
+            torch_version=_latest(rank.field("start", "torch", str) for rank in newest),
+            meter=_latest(rank.field("start", "meter", str) for rank in newest),
+            failure=attempts[-1].failure,
+            notes=_notes(list(self.attempts.values()), attempts),
+            fixes=_fixes(latest),
+            attempts=tuple(attempts),
+            ranks=tuple(ranks),
+            config=secrets.mask(schema.dump(spec)),
+        )
+        result = dataclasses.replace(result, prediction=_prediction(run, result))
+        return findings.examine(result, with_ranks[-1] if with_ranks else latest)
+
+
+def _attempt_result(records: AttemptRecords, ending: Ending | None) -> AttemptResult:
+    status, failure = judge(records, ending)
+    return AttemptResult(
+        status=status,
+        overrides=tuple(records.attempt.overrides),
+        why=records.attempt.why,
+        from_step=_latest(rank.field("ready", "from_step", int) for rank in records.ranks.values()),
+        steps_done=records.steps_done,
+        peak_bytes=records.peak_bytes,
+        failure=failure,
+    )
+
+
+def _rank_results(attempts: Sequence[AttemptRecords]) -> list[RankResult]:
+    numbers = sorted({number for attempt in attempts for number in attempt.ranks})
+    return [
+        _rank_result([each.ranks[number] for each in attempts if number in each.ranks]) for number in numbers
+    ]
+
+
+def _rank_result(lives: Sequence[RankRecords]) -> RankResult:
+    """One rank over its attempts: the highest of each size, and the latest of everything else."""
+    last, phases = lives[-1], dict[str, Phase]()
+    for life in lives:
+        for name, phase in life.phases.items():
+            phases[name] = phase.raised_to(phases.get(name, phase))
+    cold, steady = (highest(*values) for values in zip(*(life.peaks for life in lives), strict=True))
+    return RankResult(
+        rank=last.rank,
+        host=last.field("start", "host", str),
+        peak_bytes=highest(cold, steady),
+        peak_phase=max(lives, key=lambda life: highest(*life.peaks) or 0).peak_phase,
+        cold_peak_bytes=cold,
+        steady_peak_bytes=steady,
+        resident_bytes=_most(lives, "resident"),
+        reserved_peak_bytes=_most(lives, "reserved_peak"),
+        host_peak_bytes=_most(lives, "host_peak"),
+        in_use_at_start_bytes=last.field("start", "in_use_at_start_bytes", int),
+        step_seconds=_latest(life.series.step_seconds() for life in lives),
+        last_step=last.beat.step if last.beat else None,
+        last_phase=last.beat.phase if last.beat else None,
+        last_bytes=last.beat.allocated_bytes if last.beat and last.beat.peak_bytes else None,
+        phases=phases,
+        early_end_bytes={
+            name: statistics.median_low(ends)
+            for life in lives
+            for name, ends in sorted(life.early_ends.items())
+        },
+    )
+
+
+def _final_loss(attempts: Sequence[AttemptRecords]) -> float | None:
+    """The mean over ranks at the last step that all of them recorded."""
+    for attempt in reversed(attempts):
+        losses = [dict(rank.losses) for rank in attempt.ranks.values()]
+        if shared := set(losses[0]).intersection(*losses):
+            return _mean(each[max(shared)] for each in losses)
+    return None
+
+
+def _activity(records: AttemptRecords) -> str | None:
+    beats = [rank.beat for rank in records.ranks.values() if rank.beat]
+    if records.attempt.has_grace:
+        return "it was sent SIGTERM; waiting for the script to save and exit"
+    exiting = [rank.rank for rank in records.ranks.values() if rank.is_exiting]
+    if exiting and not any(beat.state == "running" for beat in beats):
+        return f"waiting for rank {exiting[0]}'s threads and exit handlers to finish"
+    if any(beat.compiling for beat in beats):
+        return "compiling"
+    if not records.nodes and records.attempt.spec.recompute.name != "none":
+        return "planning recomputation"
+    return "starting" if not beats or any(beat.phase == "setup" for beat in beats) else None
+
+
+def _notes(attempts: Sequence[AttemptRecords], results: Sequence[AttemptResult]) -> tuple[str, ...]:
+    notes: list[str] = []
+    for records, result, previous in zip(attempts, results, [None, *results], strict=False):
+        if previous and result.from_step is not None and (result.from_step or previous.steps_done):
+            origin = (
+                f"resumed from the checkpoint of step {result.from_step}"
+                if result.from_step
+                else _FROM_SCRATCH
+            )
+            notes.append(f"Attempt {records.attempt.number} {origin}.")
+        if result.why == "recover" and previous and result.overrides != previous.overrides:
+            notes.append(
+                f"Attempt {records.attempt.number} followed an OOM, with {' '.join(result.overrides)}."
+            )
+        notes += [note for rank in records.ranks.values() for note in rank.notes]
+        notes += filter(None, [(records.attempt.read("note") or {}).get("text")])
+    with contextlib.suppress(OSError, InputError):
+        notes += RecomputePlan.from_json((attempts[-1].attempt.dir / "recompute.json").read_bytes()).notes
+    return tuple(dict.fromkeys(map(str, notes)))
+
+
+def _fixes(records: AttemptRecords) -> tuple[dict[str, Any], ...]:
+    fixes = (records.attempt.read("fixes") or {}).get("fixes")
+    return tuple(fix for fix in fixes if isinstance(fix, dict)) if isinstance(fixes, list) else ()
+
+
+def _prediction(run: Run, result: Result) -> Prediction | None:
+    plan = read_json(run.dir / "plan.json")
+    if not plan or result.attempts[-1].overrides:
+        return None
+    predicted = schema.load_leniently(Prediction, plan, "", [])
+    if result.status != "ok" or not (result.peak_bytes and predicted.allocated_bytes):
+        return predicted
+    return dataclasses.replace(predicted, error=predicted.allocated_bytes / result.peak_bytes - 1)
+
+
+def _most(items: Iterable[object], name: str) -> Any:
+    return highest(*(getattr(item, name) for item in items))
+
+
+def _latest(values: Iterable[Any]) -> Any:
+    return next((value for value in reversed(list(values)) if value is not None), None)
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    listed = list(values)
+    known = [value for value in listed if value is not None]
+    return statistics.fmean(known) if known and len(known) == len(listed) else None

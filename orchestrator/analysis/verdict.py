@@ -1,0 +1,258 @@
+"""Why an attempt ended: the evidence of ranks, agents and scheduler, joined across all nodes."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+import signal
+from collections.abc import Iterator
+from typing import Any
+
+from orchestrator import schema
+from orchestrator.analysis.hangs import early_leaver, error_text, judge_hang
+from orchestrator.processes import describe_exit
+from orchestrator.record import peers
+from orchestrator.record.digest import AttemptRecords, RankRecords
+from orchestrator.record.folder import Ending
+from orchestrator.record.result import OOM_KINDS, Failure
+
+_STATUS_OF_KIND = dict.fromkeys(OOM_KINDS, "oom") | {
+    "exception": "failed",
+    "input": "failed",
+    "hang": "hung",
+    "early_exit": "incomplete",
+}
+_KIND_OF_ENDING = {"oom": "host", "failed": "exception", "hung": "hang"}
+_ADVICE = {
+    "killed": "Nothing proves a lack of host memory. Look at `dmesg` and the scheduler's accounting on that node.",
+    "hang": "Read that rank's stack. If the pause is expected, raise hang_timeout.",
+    "timeout": "Go on with `orchestrator resume`, which also takes a longer launcher.time.",
+    "preempted": "Go on with `orchestrator resume`.",
+    "lost": "Go on with `orchestrator resume`.",
+    "early_exit": "Remove the early exit, or lower `steps`.",
+}
+# A signal to the whole job upsets ranks a moment before anyone has written down why.
+_SIGNAL_SECONDS = 1.0
+_PORT_TAKEN = re.compile(r"EADDRINUSE|address already in use", re.IGNORECASE)
+
+
+def judge(records: AttemptRecords, ending: Ending | None) -> tuple[str, Failure | None]:
+    """The status and its failure. Without an `ending` the attempt is still going."""
+    attempt = records.attempt
+    if ending is None:
+        return ("running" if attempt.has_started else "queued"), None
+    finished = [rank for rank in records.ranks.values() if rank.state == "done"]
+    if len(finished) == attempt.spec.world_size and not _left_on_request(records):
+        return "ok", None
+    failure = _completed(_first_cause(records, ending), records)
+    return _STATUS_OF_KIND.get(failure.kind, failure.kind), failure
+
+
+def _left_on_request(records: AttemptRecords) -> bool:
+    """A script may answer SIGTERM with exit code 0, which is not the end of its work."""
+    stopped_at = (records.attempt.read("stop") or {}).get("time")
+    if not (records.attempt.spec.script and isinstance(stopped_at, float)):
+        return False
+    return any(
+        rank.field("exit", "was_asked", bool)
+        and (rank.field("done", "time", float) or 0) > stopped_at - _SIGNAL_SECONDS
+        for rank in records.ranks.values()
+    )
+
+
+def _first_cause(records: AttemptRecords, ending: Ending) -> Failure:
+    attempt = records.attempt
+    stop, warning = attempt.read("stop") or {}, attempt.read("warning")
+    reason, message = stop.get("reason"), str(stop.get("message") or "")
+    cancel = attempt.read("cancel")
+    from_outside = reason in ("cancelled", "terminated", "hung", "lost") or ending.status not in (
+        None,
+        "failed",
+    )
+    stopped_at = stop["time"] if isinstance(stop.get("time"), float) else float("inf")
+
+    for time, death in sorted(_deaths(records), key=lambda pair: pair[0]):
+        # A scheduler's kill reaches the ranks as a bare signal, so it is the scheduler's to explain.
+        explained = death.kind == "killed" and ending.status not in (None, "failed", "killed")
+        if not explained and (not from_outside or reason == "failure" or time < stopped_at - _SIGNAL_SECONDS):
+            return (
+                judge_hang(records, death.message)
+                if death.kind == "hang"
+                else _largest_killed(death, records)
+            )
+    if reason == "hung":
+        return judge_hang(records, message)
+    if cancel:
+        return Failure("cancelled", str(cancel.get("message") or "cancelled"))
+    if ending.status not in (None, "failed") and not (warning and ending.status == "killed"):
+        assert ending.status
+        return Failure(_KIND_OF_ENDING.get(ending.status, ending.status), ending.message, host=ending.host)
+    if warning:
+        kind = "timeout" if warning.get("status") == "timeout" else "preempted"
+        saved = any(rank.state == "suspended" for rank in records.ranks.values())
+        what = "its time limit was near" if kind == "timeout" else "it was preempted"
+        return Failure(kind, f"the job stopped because {what}" + (", after a checkpoint" if saved else ""))
+    if reason in ("lost", "terminated"):
+        return Failure("lost" if reason == "lost" else "killed", message)
+    return _lesser_cause(records, ending)
+
+
+def _deaths(records: AttemptRecords) -> Iterator[tuple[float, Failure]]:
+    """Each death that was a process's own, and not the result of another's."""
+    for rank in records.ranks.values():
+        error, exit_event = rank.events.get("error"), rank.events.get("exit", {})
+        if not error and rank.beat and rank.beat.state == "failed":  # the disk was too full for the record
+            kind, _, message = rank.beat.error.partition(" ")
+            error = {"kind": kind, "message": message, "time": exit_event.get("time", 0.0)}
+        words = error_text(records, rank)
+        if peers.timed_out(words):
+            yield (
+                (error or exit_event)["time"],
+                Failure("hang", f"rank {rank.rank} timed out in a collective"),
+            )
+        elif error:
+            if error.get("kind") != "casualty":
+                yield error["time"], schema.load_leniently(Failure, error | {"rank": rank.rank}, "", [])
+        elif (
+            rank.state == "running"
+            and isinstance(exit_event.get("code"), int)
+            and not exit_event.get("was_asked")
+            and not peers.lost_peer_in_a_collective(words)
+        ):
+            yield exit_event["time"], _silent_death(rank, exit_event)
+    for node, events in records.nodes.items():
+        host, log = _text(events.get("agent_exit", events.get("start", {})).get("host")), f"node{node}.log"
+        code = events.get("end", {}).get("code")
+        if "agent_exit" in events and "end" not in events:
+            agent = events["agent_exit"]
+            kind = "killed" if str(agent.get("code")).startswith("-") else "exception"
+            detail = "" if kind == "killed" else _last_line(records, log)
+            yield (
+                agent["time"],
+                Failure(kind, f"the agent on {host} {agent.get('message')}{detail}", host=host, log=log),
+            )
+        elif isinstance(code, int) and code < 0:
+            yield (
+                events["end"]["time"],
+                Failure("killed", f"torchrun on {host} {describe_exit(code)}", host=host, log=log),
+            )
+
+
+def _largest_killed(death: Failure, records: AttemptRecords) -> Failure:
+    """A cgroup may lose all its ranks to the OOM killer at once. The first to go is then a matter of chance."""
+    first = records.ranks.get(death.rank) if death.rank is not None else None
+    if not first or not first.field("exit", "oom_proof", str):
+        return death
+    killed = [
+        rank
+        for rank in records.ranks.values()
+        if rank.field("exit", "oom_proof", str)
+        and rank.field("start", "host", str) == first.field("start", "host", str)
+    ]
+    largest = max(killed, key=lambda rank: rank.host_peak or 0)
+    return _silent_death(largest, largest.events["exit"])
+
+
+def _silent_death(records: RankRecords, exit_event: dict[str, Any]) -> Failure:
+    rank, code, proof = records.rank, exit_event["code"], exit_event.get("oom_proof")
+    if proof:
+        return Failure("host", f"the kernel killed it for lack of memory: {proof}", rank)
+    if code == 0:
+        return Failure("early_exit", "it exited with code 0 before the last step", rank)
+    when = " after its work had returned, in a thread or an exit handler" if records.is_exiting else ""
+    crashed = code > 0 or -code in (
+        signal.SIGSEGV,
+        signal.SIGABRT,
+        signal.SIGBUS,
+        signal.SIGFPE,
+        signal.SIGILL,
+    )
+    return Failure("exception" if crashed else "killed", f"it {describe_exit(code)}{when}", rank)
+
+
+def _lesser_cause(records: AttemptRecords, ending: Ending) -> Failure:
+    """Nobody owned up. A rank that vanished without a trace says more than a peer's broken connection."""
+    for rank in records.ranks.values():
+        heartbeat = records.attempt.rank_file(rank.rank, "beat")
+        if heartbeat.exists() and not heartbeat.stat().st_size:
+            return Failure(
+                "exception", "the disk had no room for its records; free some, then resume", rank.rank
+            )
+    ended = {
+        rank for events in records.nodes.values() for rank in events.get("ending", {}).get("ranks") or ()
+    }
+    for rank in records.ranks.values():
+        if rank.state == "running" and not {"error", "exit"} & rank.events.keys() and rank.rank not in ended:
+            return Failure("killed", "it vanished together with its parent, as after a SIGKILL", rank.rank)
+    abandoned = [r for r in records.ranks.values() if peers.lost_peer_in_a_collective(error_text(records, r))]
+    if abandoned and (leaver := early_leaver(records, abandoned[0], is_certain=True)):
+        return leaver
+    errors = [(rank.events["error"], rank.rank) for rank in records.ranks.values() if "error" in rank.events]
+    if errors:
+        error, number = min(errors, key=lambda pair: pair[0]["time"])
+        return schema.load_leniently(Failure, error | {"kind": "exception", "rank": number}, "", [])
+    if abandoned:
+        return _silent_death(abandoned[0], abandoned[0].events["exit"])
+    for node, events in records.nodes.items():
+        if isinstance(code := events.get("end", {}).get("code"), int) and code:
+            log = f"node{node}.log"
+            if re.search(r"exitcode *: -9\b", records.tail(log, 2**16)):
+                return Failure(
+                    "killed", "a rank was killed by SIGKILL before it had recorded anything", log=log
+                )
+            return Failure("exception", f"torchrun {describe_exit(code)}{_last_line(records, log)}", log=log)
+    if ending.status == "failed":
+        return Failure("exception", ending.message, host=ending.host)
+    return Failure("lost", ending.message or "the job ended and left no word of why", host=ending.host)
+
+
+def _completed(failure: Failure, records: AttemptRecords) -> Failure:
+    """Add the place from the heartbeat, the casualties, the files to read and the advice."""
+    attempt, extra = records.attempt, dict[str, Any]()
+    rank = records.ranks.get(failure.rank) if failure.rank is not None else None
+    on_host = [
+        each for each in records.ranks.values() if failure.host in (None, each.field("start", "host", str))
+    ]
+    if not rank and failure.kind == "host" and on_host:
+        # The scheduler killed them all at once. The one that held the most is the best lead.
+        rank = max(on_host, key=lambda each: each.host_peak or 0)
+    elif not rank and failure.kind == "lost" and failure.host and on_host:
+        rank = on_host[0]
+    witness = rank or min(on_host, key=lambda each: each.steps_done, default=None)
+    if witness and witness.beat and failure.step is None:
+        extra |= {"step": witness.beat.step, "phase": witness.beat.phase, "compiling": witness.beat.compiling}
+    logs = [failure.log]
+    if rank:
+        logs += [
+            f"rank{rank.rank}.log",
+            f"node{rank.rank // (attempt.spec.launcher.ranks_per_node or 1)}.log",
+        ]
+    log = next((name for name in logs if name and (attempt.dir / name).is_file()), None)
+    if rank and rank.is_exiting and failure.kind != "early_exit":
+        extra |= {"phase": "teardown", "step": rank.steps_done}
+    if rank:
+        others = (
+            other.rank for other in records.ranks.values() if other is not rank and other.state != "done"
+        )
+        extra |= {"rank": rank.rank, "host": rank.field("start", "host", str), "casualties": tuple(others)}
+        extra["device_index"] = rank.field("start", "device_index", int)
+        if attempt.rank_file(rank.rank, "snapshot.pickle").exists():
+            extra["snapshot"] = f"{attempt.dir.name}/rank{rank.rank}.snapshot.pickle"
+    if failure.kind == "host" and not failure.advice:
+        from orchestrator.explain import diagnose_figures
+
+        extra["advice"] = diagnose_figures("host").advice
+    elif attempt.spec.script and _PORT_TAKEN.search(failure.message) and attempt.spec.world_size > 1:
+        extra["advice"] = "If the script starts its own ranks, start it once: set launcher.ranks_per_node=1."
+    elif not failure.advice:
+        extra["advice"] = _ADVICE.get(failure.kind)
+    return dataclasses.replace(failure, log=log and f"{attempt.dir.name}/{log}", **extra)
+
+
+def _last_line(records: AttemptRecords, name: str) -> str:
+    lines = [line.strip() for line in records.tail(name, 8192).splitlines() if line.strip(" =-")]
+    return f": {lines[-1][:300]}" if lines else ""
+
+
+def _text(value: object) -> str | None:
+    return value if isinstance(value, str) else None

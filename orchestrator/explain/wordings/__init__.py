@@ -1,0 +1,1 @@
+"""The known messages, a file for each kind of memory or library."""

@@ -1,0 +1,1 @@
+"""Keeps a script's twin, trials and plans from changing the user's files."""

@@ -1,0 +1,1 @@
+"""Finds the steps and phases of a script that marks none."""

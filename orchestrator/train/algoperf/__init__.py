@@ -1,0 +1,1 @@
+"""`optimizer=algoperf`: unchanged AlgoPerf submissions as optimizers."""
