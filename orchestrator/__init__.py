@@ -3,12 +3,10 @@
 import importlib
 import sys
 
-from orchestrator import renamed
-
-sys.meta_path.insert(0, renamed.Finder)
-
 TYPE_CHECKING = False  # as typing's, which takes longer to import than all of this
 if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
+
     from orchestrator.api import load, plan, run, sweep
     from orchestrator.api_monitor import Watch, monitor
     from orchestrator.control.planning import PredictedOom
@@ -50,3 +48,16 @@ if not TYPE_CHECKING:  # or a checker would accept any name
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
+
+
+class _OldNames:
+    """Has `renamed` answer for the modules that have moved. It is loaded with the first of our modules."""
+
+    @staticmethod
+    def find_spec(name: str, path: object, target: object = None) -> "ModuleSpec | None":
+        if not name.startswith("orchestrator.") or name == "orchestrator.renamed":
+            return None
+        return importlib.import_module("orchestrator.renamed").find_spec(name, path)
+
+
+sys.meta_path.insert(0, _OldNames)

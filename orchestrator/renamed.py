@@ -137,17 +137,15 @@ class _Loader(SourceFileLoader):
         _add_old_names(module, name)
 
 
-class Finder:
-    @staticmethod
-    def find_spec(fullname: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
-        name = fullname.removeprefix(_PREFIX)
-        if name == fullname or not (name in MODULES or name in _CHANGED):
-            return None
-        if name in MODULES:
-            today = importlib.util.find_spec(_PREFIX + MODULES[name])
-        else:
-            today = PathFinder.find_spec(fullname, path)
-        assert today and today.origin
-        return importlib.util.spec_from_file_location(
-            fullname, today.origin, loader=_Loader(fullname, today.origin)
-        )
+def find_spec(fullname: str, path: Sequence[str] | None) -> ModuleSpec | None:
+    name = fullname.removeprefix(_PREFIX)
+    if name in MODULES:
+        today = importlib.util.find_spec(_PREFIX + MODULES[name])
+    elif name in _CHANGED:
+        today = PathFinder.find_spec(fullname, path)
+    else:
+        return None
+    assert today and today.origin
+    return importlib.util.spec_from_file_location(
+        fullname, today.origin, loader=_Loader(fullname, today.origin)
+    )
