@@ -6,13 +6,13 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
+from orchestrator.devices import ALLOCATOR_VARIABLES, device_of
 from orchestrator.paths import package_dirs
 from orchestrator.processes import PATIENCE_SECONDS
 from orchestrator.record.folder import Attempt
 from orchestrator.spec import Spec
 from orchestrator.withheld import reveal
 
-_ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 _REMOTE_CACHES = (
     "TORCHINDUCTOR_FX_GRAPH_REMOTE_CACHE",
     "TORCHINDUCTOR_AUTOGRAD_REMOTE_CACHE",
@@ -46,30 +46,30 @@ def command(
 def forks_ranks(spec: Spec) -> bool:
     """Forked ranks share torchrun's import of torch. CUDA does not survive a fork, and a script may
     expect a whole interpreter's start and end."""
-    return spec.device == "cpu" and not spec.script
+    return device_of(spec).survives_fork and not spec.job.is_main_program
 
 
 def environment(spec: Spec, inherited: Mapping[str, str], scratch: Path) -> dict[str, str]:
     """`scratch` is an empty folder on the node, removed after the run."""
     env = {**inherited, "PYTHONUNBUFFERED": "1", **reveal(spec.launcher.env)}
-    if not spec.script:  # a script may well use wandb itself
+    if not spec.job.is_main_program:  # a script may well use wandb itself
         env.pop("WANDB_API_KEY", None)
     env.pop("RAY_AUTH_TOKEN", None)
     if interface := spec.launcher.network_interface:
         # To NCCL a bare name is a prefix.
         chosen = {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
         env |= {name: value for name, value in chosen.items() if name not in spec.launcher.env}
-    if spec.device == "cpu":
+    if not device_of(spec).is_card:
         env["CUDA_VISIBLE_DEVICES"] = ""
     if (spec.launcher.ranks_per_node or 1) > 1:
         env.setdefault("OMP_NUM_THREADS", "1")
     if spec.memory.expandable_segments:
         # The older variable wins where both are set, and every torch reads it.
-        given = [env.pop(name) for name in _ALLOCATOR_VARIABLES if name in env][:1]
+        given = [env.pop(name) for name in ALLOCATOR_VARIABLES if name in env][:1]
         kept = [
             part for text in given for part in text.split(",") if part and "expandable_segments" not in part
         ]
-        env[_ALLOCATOR_VARIABLES[0]] = ",".join([*kept, "expandable_segments:True"])
+        env[ALLOCATOR_VARIABLES[0]] = ",".join([*kept, "expandable_segments:True"])
     if spec.compile.cold:
         # TMPDIR too: Inductor keeps precompiled headers there, whatever its own folder is.
         env |= dict.fromkeys(

@@ -9,8 +9,7 @@ from pathlib import Path
 
 from orchestrator.config.cell import Cell, Invocation
 from orchestrator.config.loading import Purpose, load_cells
-from orchestrator.control import creating, lifecycle, planning
-from orchestrator.control.launchers import by_launcher
+from orchestrator.control import creating, lifecycle, planning, submitting
 from orchestrator.errors import InputError
 from orchestrator.predict.client import required
 from orchestrator.predict.plan import Plan
@@ -100,18 +99,15 @@ def _only(cells: list[Cell]) -> Cell:
 def _launch(cells: Sequence[Cell], is_sweep: bool, detach: bool) -> list[Result]:
     runs = creating.lay_out(cells)
     requested = list(filter(creating.is_requested, runs))
-    plans = planning.check(runs, is_sweep)
-    lifecycle.start(runs, detach, before_sending=lambda: planning.save(runs, plans))
+    submitting.submit(runs, is_sweep, detach)
     if detach:
         return lifecycle.as_queued(requested)
     try:
         lifecycle.wait(runs)
-    except KeyboardInterrupt:  # as on the command line: a cluster's job goes on
-        local = [run for launcher, members in by_launcher(runs) if not launcher.is_cluster for run in members]
-        lifecycle.cancel(lifecycle.with_script_twins(local))
+    except KeyboardInterrupt:
+        lifecycle.cancel(submitting.ended_by_interrupt(runs))
         raise
-    if not is_sweep:
-        planning.add_fixes(requested[0])
+    submitting.conclude(runs, is_sweep)
     results = _results(requested)
     if not is_sweep and (failure := results[0].failure) and failure.kind == "input":
         raise InputError(failure.message)

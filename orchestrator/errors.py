@@ -11,11 +11,19 @@ from dataclasses import dataclass
 _MOST_CHOICES_LISTED = 14
 
 
-class InputError(Exception):
+class _Advising(Exception):
+    """Its text is `PROBLEM; FIX`. Whoever needs the two apart reads them here, and never splits the text."""
+
+    def __init__(self, problem: object = "", fix: str | None = None) -> None:
+        super().__init__(f"{problem}; {fix}" if fix else problem)
+        self.problem, self.fix = str(problem), fix
+
+
+class InputError(_Advising):
     """Bad usage, config or input. The message names the cause and the fix."""
 
 
-class LaunchError(Exception):
+class LaunchError(_Advising):
     """A scheduler refused a request or could not be reached."""
 
 

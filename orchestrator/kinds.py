@@ -1,7 +1,14 @@
-"""What memory is for. Predictions tell all of these kinds apart, and measurements the broad ones."""
+"""Kinds of memory, by place and by use. Predictions tell all the uses apart, and measurements the broad ones."""
 
 from collections.abc import Mapping
 from enum import StrEnum
+
+from orchestrator.units import format_bytes
+
+OOM_KINDS = ("device", "host", "shared_memory")
+"""The memories that can run out."""
+OOM_SIZES = ("requested", "allocated", "reserved", "free", "capacity", "limit")
+"""What a failure or a diagnosis knows of one, each in a field NAME_bytes."""
 
 
 class Kind(StrEnum):
@@ -43,3 +50,9 @@ def broad_kinds(sizes: Mapping[Kind, int], total: int) -> dict[str, int]:
     """These sizes under the keys of `KINDS`, with the rest of `total` as `other`."""
     named = {key: sizes.get(kind, 0) for kind, key in _BROAD.items()}
     return named | {"other": total - sum(named.values())}
+
+
+def oom_sizes(failure: object) -> str:
+    """The known ones in words, as in `requested 2 GiB, free 1 GiB`."""
+    sizes = ((name, getattr(failure, f"{name}_bytes")) for name in OOM_SIZES)
+    return ", ".join(f"{name} {format_bytes(size)}" for name, size in sizes if size is not None)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from operator import attrgetter
 from types import ModuleType
+from typing import Any
 
 
 def _each(old: str, new: str, names: str) -> dict[str, str]:
@@ -48,6 +49,7 @@ MODULES = {
     "record.findings_attribution": "record.attribution",
     **_each("record.", "analysis.", "comparison findings hangs store summary verdict"),
     **_each("record.findings_", "analysis.findings.", "growth retained"),
+    "record.peers": "peers",
     "script.patches": "patches",
     **_each("script.", "script.sandbox.", "isolation landlock overlay"),
     **_each("script.", "script.watch.", "hooks internals steps"),
@@ -61,6 +63,7 @@ NAMES = {
     "control.fit:Trial": "record.fits:BatchTrial",
     "explain.course:Course": "explain.events:LogEvents",
     "explain.course:Happening": "explain.events:EventKind",
+    "explain.diagnosis:OOM_KINDS": "kinds:OOM_KINDS",
     "explain.messages:mask_secrets": "secrets:redact",
     "explain.voices:Voice": "explain.outputs:ProcessOutput",
     "explain.voices:gather_voices": "explain.outputs:split_by_process",
@@ -87,6 +90,7 @@ NAMES = {
         "record.findings_attribution:", "analysis.attribution:", "against attribution_of recorded subtract"
     ),
     "record.hangs:last_words": "analysis.hangs:error_text",
+    "record.result:OOM_KINDS": "kinds:OOM_KINDS",
     **_each("record.store:", "record.lookup:", "find find_one script_twin"),
     "script.internals:unseen": "script.watch.internals:without_dynamo",
     "script.rank:meet_model": "script.rank:attach_to_model",
@@ -94,8 +98,15 @@ NAMES = {
     "train.algoperf:Submission": "train.algoperf.submission:Submission",
 }
 
+
+def _field(records: Any, event: str, name: str, kind: type) -> object:
+    value = records.events.get(event, {}).get(name)
+    return value if isinstance(value, kind) else None
+
+
 # Of a class, in the module that defines it today.
 ATTRIBUTES = {
+    "record.digest:RankRecords.field": _field,
     "explain.messages:Message.voice": "output",
     "predict.candidates:Candidate.room": "memory",
     "predict.predictor:Predictor.trials": "candidates",
@@ -122,7 +133,7 @@ def _add_old_names(module: ModuleType, name: str) -> None:
     for key, new in ATTRIBUTES.items():
         if key.startswith(f"{name}:"):
             owner, old = key.partition(":")[2].split(".")
-            setattr(getattr(module, owner), old, property(attrgetter(new)))
+            setattr(getattr(module, owner), old, property(attrgetter(new)) if isinstance(new, str) else new)
 
 
 class _Loader(SourceFileLoader):

@@ -150,6 +150,10 @@ def _convert(value: Any, hint: Any) -> Any:
         return tuple(_convert(item, arguments[0]) for item in value)
     elif origin is dict and isinstance(value, Mapping):
         return {str(key): _convert(item, arguments[1]) for key, item in value.items()}
+    elif typing.is_typeddict(hint) and isinstance(
+        value, Mapping
+    ):  # of any version, so its keys are not checked
+        return dict(value)
     elif isinstance(hint, type) and dataclasses.is_dataclass(hint) and isinstance(value, Mapping):
         faults: list[Fault] = []
         loaded = load_leniently(hint, value, "", faults)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from orchestrator import schema
+from orchestrator import jobs, schema
 from orchestrator.schema import Bytes, other_keys, setting
 
 _BESIDE_THE_WORK = (
@@ -209,6 +209,10 @@ class Spec:
     script: tuple[str, ...] = setting(
         (), "A script and its arguments: what follows `--` on the command line."
     )
+
+    @property
+    def job(self) -> jobs.Job:
+        return jobs.choose(self.script)
 
     @property
     def world_size(self) -> int:

@@ -27,7 +27,7 @@ def withhold(name: str, value: object) -> str:
 
 def conceal(spec: Spec) -> Spec:
     """The spec with placeholders, in those parts whose readers call `reveal`."""
-    config, program = schema.dump(spec), 2 if spec.script[:1] == ("-m",) else 1
+    config, program = schema.dump(spec), len(spec.job.program)
     launcher, runtime_env = config["launcher"], config["launcher"].get("runtime_env")
     config["script"][program:] = secrets.mask(spec.script[program:], withhold)
     config["workload"] |= secrets.mask(spec.workload.options, withhold)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import re
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from orchestrator.encoding import marked_encoding
 from orchestrator.errors import InputError
 from orchestrator.units import GIB, format_bytes
 from orchestrator.workloads.examples import Arrays, Examples, Key
@@ -23,13 +23,6 @@ LARGEST_FILE = 2 * GIB
 _SYNTHETIC_COUNT = 2**16
 _HELD_OUT_SHARE = 0.05
 _MASKED_SHARE = 0.15
-# UTF-32 first: its little-endian mark begins with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 @dataclass(frozen=True)
@@ -112,9 +105,8 @@ def read_text(path: Path, encoding: str | None = None) -> str:
 
 
 def _decode(raw: bytes) -> str | None:
-    for mark, encoding in _MARKS:
-        if raw.startswith(mark):
-            return raw.decode(encoding)
+    if encoding := marked_encoding(raw):
+        return raw.decode(encoding)
     if not _is_binary(raw.count(0), len(raw)):
         with contextlib.suppress(UnicodeDecodeError):
             return raw.decode()

@@ -29,8 +29,8 @@ _TOKEN_FIX = "put the output of the head node's `ray get-auth-token` in ~/.ray/a
 class Refusal(LaunchError):
     """Ray was reached, and answered with an error."""
 
-    def __init__(self, status: int, message: str) -> None:
-        super().__init__(message)
+    def __init__(self, status: int, message: str, fix: str | None = None) -> None:
+        super().__init__(message, fix)
         self.status = status
 
 
@@ -46,8 +46,8 @@ class Dashboard:
         """Ray 2.52 leaves the token off its own requests for log files, and our records come back as those."""
         if (version := self.version()).startswith("2.52.") and self._token:
             raise LaunchError(
-                f"Ray {version} with token authentication cannot send a run's records back; "
-                "upgrade the cluster to Ray 2.53 or later"
+                f"Ray {version} with token authentication cannot send a run's records back",
+                "upgrade the cluster to Ray 2.53 or later",
             )
 
     def nodes(self) -> dict[str, dict[str, float]]:
@@ -121,27 +121,33 @@ class Dashboard:
                 return bytes(answer.read())
         except urllib.error.HTTPError as error:
             with error:
-                raise Refusal(error.code, self._explain(error.code, error.read())) from None
+                raise self._refusal(error.code, error.read()) from None
         except (OSError, http.client.HTTPException) as error:
             cause = last_line(str(getattr(error, "reason", error)))
             raise LaunchError(
-                f"cannot reach Ray at {self.url} ({cause}); check that this is the dashboard's address"
+                f"cannot reach Ray at {self.url} ({cause})", "check that this is the dashboard's address"
             ) from None
 
-    def _explain(self, status: int, body: bytes) -> str:
+    def _refusal(self, status: int, body: bytes) -> Refusal:
         if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
             what = "refused the token" if self._token else "wants a token"
-            return f"Ray at {self.url} {what}; {_TOKEN_FIX}"
+            return Refusal(status, f"Ray at {self.url} {what}", _TOKEN_FIX)
         if status == HTTPStatus.REQUEST_ENTITY_TOO_LARGE:
             fix = "list what the job does not need in .rayignore or launcher.exclude"
-            return f"Ray at {self.url}, or a proxy before it, refused the job's package as too large; {fix}"
+            return Refusal(
+                status,
+                f"Ray at {self.url}, or a proxy before it, refused the job's package as too large",
+                fix,
+            )
         text = body.decode(errors="replace")
         # A node's error comes wrapped in several lines of gRPC's.
         details = [line for line in text.splitlines() if "details =" in line]
-        return f"Ray at {self.url} answered {status}: {last_line(details[0] if details else text)}"
+        return Refusal(
+            status, f"Ray at {self.url} answered {status}: {last_line(details[0] if details else text)}"
+        )
 
     def _not_ray(self) -> LaunchError:
-        return LaunchError(f"{self.url} does not answer as Ray does; give the address of Ray's dashboard")
+        return LaunchError(f"{self.url} does not answer as Ray does", "give the address of Ray's dashboard")
 
 
 def dashboard_url(address: str) -> str:
@@ -152,9 +158,11 @@ def dashboard_url(address: str) -> str:
     except ValueError:
         is_valid = False
     if not is_valid or parts.scheme not in ("http", "https", "ray", ""):
-        raise InputError(f"{redact(address)!r} is no Ray address; write it as http://HOST:{_DASHBOARD_PORT}")
+        raise InputError(
+            f"{redact(address)!r} is no Ray address", f"write it as http://HOST:{_DASHBOARD_PORT}"
+        )
     if parts.username:
-        raise InputError(f"Ray's address must not hold a login, since it is saved with the run; {_TOKEN_FIX}")
+        raise InputError("Ray's address must not hold a login, since it is saved with the run", _TOKEN_FIX)
     if parts.scheme.startswith("http"):
         return address
     if not parts.scheme and address != "auto" and port in (None, _DASHBOARD_PORT):
@@ -171,7 +179,7 @@ def dashboard_url(address: str) -> str:
         )
     except subprocess.SubprocessError:
         raise LaunchError(
-            f"cannot reach Ray at {address}; give its dashboard, as in http://HOST:{_DASHBOARD_PORT}"
+            f"cannot reach Ray at {address}", f"give its dashboard, as in http://HOST:{_DASHBOARD_PORT}"
         ) from None
     return found.stdout.split()[-1]
 
@@ -188,11 +196,11 @@ def read_token() -> str | None:
         )
     except (OSError, ValueError):
         if named:
-            raise LaunchError(f"RAY_AUTH_TOKEN_PATH={named} cannot be read; {_TOKEN_FIX}") from None
+            raise LaunchError(f"RAY_AUTH_TOKEN_PATH={named} cannot be read", _TOKEN_FIX) from None
         return None
     token = token.strip()
     if not (token.isascii() and token.isprintable()):
-        raise LaunchError(f"Ray's token must be one line of ASCII; {_TOKEN_FIX}")
+        raise LaunchError("Ray's token must be one line of ASCII", _TOKEN_FIX)
     return token or None
 
 

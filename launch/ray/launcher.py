@@ -17,9 +17,9 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator import processes, withheld
-from orchestrator.config.hardware import local_gpus
 from orchestrator.control.launchers import JobState, Request
 from orchestrator.control.site_checks import Check
+from orchestrator.devices import local_gpus
 from orchestrator.errors import InputError, LaunchError, warn
 from orchestrator.interpreter import module_command
 from orchestrator.launch.local.launcher import HOST, LocalLauncher
@@ -68,7 +68,7 @@ class ClusterRequest:
         for run in self.runs:
             lines += [f"POST {self.url}/api/jobs/", json.dumps(self._job(run), indent=2)]
             lines += _describe_nodes(run, "NODE", "FIRST_NODE")
-        lines += [f"# {_FILES_STAY}"] * any(run.spec.script for run in self.runs)
+        lines += [f"# {_FILES_STAY}"] * any(run.spec.job.is_main_program for run in self.runs)
         return "\n".join([*lines, "# Each node puts in its own Python, and its own copy of the run folder."])
 
     def send(self) -> None:
@@ -82,7 +82,7 @@ class ClusterRequest:
         refuse_infeasible([run.spec for run in self.runs], dashboard)
         if any(run.spec.checkpoint.every and not run.spec.checkpoint.dir for run in self.runs):
             warn("checkpoints stay on Ray's nodes and end with the job; set checkpoint.dir to shared storage")
-        if any(run.spec.script for run in self.runs):
+        if any(run.spec.job.is_main_program for run in self.runs):
             warn(_FILES_STAY)
         sealed = sealing.seal(run.spec for run in self.runs)
         dashboard.upload(self._package_uri(), package.build(self.runs, self.working_files, sealed.content))
@@ -162,7 +162,7 @@ class RayLauncher:
         for run in (run for run in runs if run.id not in states):
             address, job_id = str(jobs[run.id]["address"]), str(jobs[run.id].get("id"))
             if address in unreachable:
-                states[run.id] = JobState("unknown", unreachable[address])
+                states[run.id] = JobState("unknown", unreachable[address], is_unreachable=True)
                 continue
             if host := _only_reachable_from(jobs[run.id]):
                 states[run.id] = JobState(
@@ -174,8 +174,8 @@ class RayLauncher:
             except (Refusal, OSError, ValueError) as error:
                 states[run.id] = JobState("unknown", f"its records could not be fetched: {error}")
             except LaunchError as error:
-                unreachable[address] = f"{str(error).partition('; ')[0]}; {_IF_GONE}"
-                states[run.id] = JobState("unknown", unreachable[address])
+                unreachable[address] = f"{error.problem}; {_IF_GONE}"
+                states[run.id] = JobState("unknown", unreachable[address], is_unreachable=True)
         return states
 
     def cancel(self, runs: Sequence[Run]) -> None:
@@ -197,7 +197,7 @@ class RayLauncher:
                     raise
                 unreachable[job["address"]] = error
             run.latest().end()
-            cause = str(unreachable[job["address"]]).partition("; ")[0]
+            cause = unreachable[job["address"]].problem
             warn(
                 f"{cause}, so {run.id} is closed only here; if its job still exists, use `ray job stop {job['id']}`"
             )
@@ -206,8 +206,7 @@ class RayLauncher:
         try:
             yield from _check_cluster(spec, address_of(spec))
         except (LaunchError, InputError) as error:
-            cause, _, fix = str(error).partition("; ")
-            yield Check("ray", "fail", cause, fix or None)
+            yield Check("ray", "fail", error.problem, error.fix)
 
 
 def address_of(spec: Spec, earlier: str | None = None) -> str:
@@ -220,7 +219,7 @@ def refuse_infeasible(specs: Sequence[Spec], dashboard: Dashboard) -> None:
     nodes = list(dashboard.nodes().values())
     for spec in specs:
         if not RaySettings.of(spec).wait_for_autoscaler and (lack := shortfall(spec, nodes)):
-            raise LaunchError(f"{lack}; {_ASK_FOR_LESS}")
+            raise LaunchError(lack, _ASK_FOR_LESS)
 
 
 def refuse_beyond_this_machine(specs: Sequence[Spec]) -> None:
@@ -230,7 +229,8 @@ def refuse_beyond_this_machine(specs: Sequence[Spec]) -> None:
         ):
             raise InputError(
                 f"the run needs {spec.launcher.nodes} node(s) with {spec.launcher.gpus_per_node} GPU(s), and a "
-                f"private Ray has only this machine, with {local_gpus()}; set launcher.address to a cluster"
+                f"private Ray has only this machine, with {local_gpus()}",
+                "set launcher.address to a cluster",
             )
 
 

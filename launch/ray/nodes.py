@@ -98,7 +98,7 @@ class RayNodes:
             self._ending = Ending("lost", f"{busy[0].host} no longer answers", busy[0].host)
         if self._ending:
             self._release()
-        elif not (self._attempt.spec.script or self._attempt.spec.on_oom == "recover"):
+        elif not (self._attempt.spec.job.has_late_twin or self._attempt.spec.on_oom == "recover"):
             self.close()  # no twin or recovery will need them, and wandb may yet take a while
         return self._ending
 

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
+from orchestrator.encoding import decode
 from orchestrator.errors import InputError, warn
 from orchestrator.launch.ray import sealing
 from orchestrator.launch.ray.dashboard import read_token
@@ -56,7 +57,7 @@ def working_files(root: Path, out: Path, spec: Spec) -> dict[str, Path]:
     ):
         largest = ", ".join(f"{name} ({format_bytes(size)})" for name, size in sizes.most_common(3))
         raise InputError(
-            f"{root} holds {format_bytes(sizes.total())}, and Ray ships at most {format_bytes(MOST_BYTES)} zipped; "
+            f"{root} holds {format_bytes(sizes.total())}, and Ray ships at most {format_bytes(MOST_BYTES)} zipped",
             f"the largest are {largest}: list what the job does not need in .rayignore or launcher.exclude"
         )
     return files
@@ -112,9 +113,7 @@ def _walk(folder: Path, rules: Rules, own: tuple[Path, GitIgnoreSpec], left_out:
         return
     for name in _IGNORE_FILES:
         with contextlib.suppress(OSError, ValueError):
-            content = (folder / name).read_bytes()
-            # PowerShell writes UTF-16. The rule by which JSON tells the encodings apart serves here too.
-            lines = content.decode(json.detect_encoding(content), errors="replace").splitlines()
+            lines = decode((folder / name).read_bytes()).splitlines()
             rules = [*rules, (folder, GitIgnoreSpec.from_lines(lines))]
     for path in (folder / name for name in sorted(names)):
         # A zip cannot hold a name that is not valid text.

@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import submitit
-from submitit.core.utils import FailedJobError, FailedSubmissionError
+from submitit.core.utils import FailedJobError
 
 from orchestrator import withheld
 from orchestrator.errors import LaunchError
@@ -31,6 +31,12 @@ from orchestrator.launch.slurm.settings import Options, cluster_of
 _CLIENT_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT", "SLURM_ACCOUNT")
 _VARIABLE_OF_OPTION = {"time": "TIMELIMIT", "mem": "MEM_PER_NODE", "array": "ARRAY_INX"}
 _BEYOND_LIMITS = ("PartitionConfig", "PartitionNodeLimit", "PartitionTimeLimit")
+
+
+class _Executor(submitit.SlurmExecutor):
+    @classmethod
+    def affinity(cls) -> int:
+        return 1  # a dry run needs no Slurm
 
 
 @dataclass(frozen=True)
@@ -48,7 +54,16 @@ class Batch:
         return cluster_of(self.options)
 
     def script(self) -> str:
-        return self._executor(".", [])._make_submission_file_text(self._srun(), "")
+        executor = _Executor(".")
+        executor.update_parameters(
+            **dict.fromkeys(("job_name", "time", "wckey")),
+            additional_parameters={k: v for k, v in self._all_options().items() if _fits_a_directive(v)},
+            setup=self._preamble(),
+            stderr_to_stdout=True,
+            use_srun=False,
+        )
+        # Its one private method: the public `submit` pickles a callable, and shows no script before it is sent.
+        return executor._make_submission_file_text(self._srun(), "")
 
     def sbatch(self) -> list[str]:
         """The command, less the script's path."""
@@ -69,15 +84,17 @@ class Batch:
             raise LaunchError(
                 "there is no sbatch on this machine; submit from a login node, or load Slurm's module"
             )
-        answers: list[str] = []
         # submitit prints sbatch's complaint as well as raising it.
         with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stderr(io.StringIO()):
+            script = Path(scratch, "job.sbatch")
+            script.write_text(self.script(), errors="surrogateescape")
             try:
-                job_id = self._executor(scratch, answers)._submit_command(self._srun()).job_id
-            except (FailedJobError, FailedSubmissionError) as error:
+                answer = submitit.helpers.CommandFunction([*self.sbatch(), str(script)], verbose=False)()
+            except FailedJobError as error:
                 raise LaunchError(f"Slurm refused the job: {commands.one_line(str(error))}") from None
-        named = re.search(r" on cluster (\S+)", answers[0])
-        cluster = named[1] if named else self.cluster
+        if not (taken := re.search(r"job (\d+)(?: on cluster (\S+))?", answer)):
+            raise LaunchError(f"Slurm refused the job: sbatch named no job ({commands.one_line(answer)})")
+        job_id, cluster = taken[1], taken[2] or self.cluster
         self._withdraw_if_hopeless(job_id, cluster)
         count = len(self.folders)
         return [job_id] if count == 1 else [f"{job_id}_{index}" for index in range(count)], cluster
@@ -114,32 +131,6 @@ class Batch:
         array = {"array": f"0-{count - 1}%{min(count, self.max_parallel)}"} if count > 1 else {}
         # The script opens its own log: an array has one pattern for all, and a pattern cannot hold any path.
         return {"output": os.devnull, **array, **self.options}
-
-    def _executor(self, folder: str, answers: list[str]) -> submitit.SlurmExecutor:
-        sbatch = self.sbatch()
-
-        class Executor(submitit.SlurmExecutor):
-            @classmethod
-            def affinity(cls) -> int:
-                return 1  # a dry run needs no Slurm
-
-            def _make_submission_command(self, submission_file_path: Path) -> list[str]:
-                return [*sbatch, str(submission_file_path)]
-
-            @staticmethod
-            def _get_job_id_from_submission_command(string: bytes | str) -> str:
-                answers.append(os.fsdecode(string))
-                return submitit.SlurmExecutor._get_job_id_from_submission_command(string)
-
-        executor = Executor(folder)
-        executor.update_parameters(
-            **dict.fromkeys(("job_name", "time", "wckey")),
-            additional_parameters={k: v for k, v in self._all_options().items() if _fits_a_directive(v)},
-            setup=self._preamble(),
-            stderr_to_stdout=True,
-            use_srun=False,
-        )
-        return executor
 
     def _preamble(self) -> list[str]:
         names = " ".join(shlex.quote(folder.name) for folder in self.folders)

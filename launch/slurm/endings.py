@@ -9,6 +9,7 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
+from orchestrator.errors import LaunchError
 from orchestrator.launch.slurm.commands import SlurmJob
 from orchestrator.processes import describe_exit
 from orchestrator.record.folder import Ending
@@ -92,9 +93,7 @@ def while_ending(job: SlurmJob | None, log: str) -> Ending | None:
 
 def after_end(job_id: str, job: SlurmJob | None, log: str) -> Ending:
     """For a job that is over, or that Slurm has forgotten."""
-    state, code = (job.state, job.exit_code) if job else (None, None)
-    if closing := re.search(rf"^{CLOSING} (\d+)", log, re.MULTILINE):
-        code = code or int(closing[1])
+    state, code = job.state if job else None, exit_code(job, log)
     cause = stated_cause(log)
     if state in _BY_STATE and not (cause and cause.status in ("oom", _BY_STATE[state].status)):
         return _BY_STATE[state]
@@ -103,8 +102,7 @@ def after_end(job_id: str, job: SlurmJob | None, log: str) -> Ending:
     if _CANCELLED.search(log) and state != "FAILED":
         return _BY_STATE["CANCELLED"]
     if code == NO_FOLDER_CODE:
-        fix = "set out= to a file system that the nodes share"
-        return Ending("failed", f"the nodes of Slurm job {job_id} cannot write to the run folder; {fix}")
+        return Ending("failed", str(no_folder(job_id)))
     if code == SETUP_CODE:
         return Ending("failed", f"a line of launcher.setup failed{_last_line(log)}")
     if code in (-9, 128 + 9):
@@ -117,6 +115,16 @@ def after_end(job_id: str, job: SlurmJob | None, log: str) -> Ending:
     if "_" in job_id and not log and (not job or job.is_waiting):
         return Ending("cancelled", f"Slurm job {job_id} left the queue before it started, as after a scancel")
     return Ending("lost", f"Slurm job {job_id} ended and left no {'word of why' if log else 'log'}")
+
+
+def exit_code(job: SlurmJob | None, log: str) -> int | None:
+    closing = re.search(rf"^{CLOSING} (\d+)", log, re.MULTILINE)
+    return (job.exit_code if job else None) or (int(closing[1]) if closing else None)
+
+
+def no_folder(job_id: str) -> LaunchError:
+    problem = f"the nodes of Slurm job {job_id} cannot write to the run folder"
+    return LaunchError(problem, "set out= to a file system that the nodes share")
 
 
 def is_over(log: str) -> bool:

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from orchestrator.devices import device_of
 from orchestrator.errors import LaunchError
 from orchestrator.launch.slurm import commands
 from orchestrator.launch.slurm.settings import Options, SlurmSettings
@@ -16,7 +17,6 @@ from orchestrator.units import GIB, MIB, format_bytes
 
 # Without cgroups Slurm adds up resident sizes, so every process that has torch counts all of it.
 _FOR_A_NODE, _FOR_A_WORKER, _FOR_A_COMPILER = 2 * GIB, GIB, 2 * GIB
-_FOR_A_RANK = {"cpu": 3 * GIB, "cuda": 8 * GIB}
 _MEMORY_OPTIONS = {"mem": "MEM_PER_NODE", "mem-per-cpu": "MEM_PER_CPU", "mem-per-gpu": "MEM_PER_GPU"}
 _USABLE_SHARE = 0.9  # a node may keep some for its system
 
@@ -31,9 +31,9 @@ class _Offer(NamedTuple):
 
 def host_memory_need(spec: Spec) -> int:
     """An allowance, not a prediction: a script's needs are its own."""
-    rank = _FOR_A_RANK[spec.device] + spec.data.workers * _FOR_A_WORKER
-    rank += 0 if spec.compile.is_eager and not spec.script else _FOR_A_COMPILER
-    rank += (spec.memory.limit or 0) if spec.device == "cpu" else 0
+    rank = device_of(spec).host_bytes_of_a_rank + spec.data.workers * _FOR_A_WORKER
+    rank += 0 if spec.compile.is_eager and not spec.job.has_late_twin else _FOR_A_COMPILER
+    rank += 0 if device_of(spec).is_card else spec.memory.limit or 0
     return _FOR_A_NODE + (spec.launcher.ranks_per_node or 1) * rank
 
 

@@ -18,7 +18,7 @@ def job_id_of(run: Run) -> str | None:
 
 def log_folder(run: Run) -> Path:
     """The run folder that has the job's log. A script's twin runs in its script's job."""
-    if run.spec.script and run.manifest.arm_ids:
+    if run.spec.job.has_late_twin and run.manifest.arm_ids:
         with contextlib.suppress(InputError):
             if job_id_of(arm := Run.open(run.dir.parent / run.manifest.arm_ids[0])) == job_id_of(run):
                 return arm.dir

@@ -110,11 +110,12 @@ def _findings(spec: Spec, job_id: str, job: SlurmJob | None, log: str) -> Iterat
             f"Slurm accepted job {job_id}, but it still {stuck} when time was up, so the nodes are unchecked"
         )
         yield Check("test job", "warn", detail, "try again, or with a quicker launcher.partition or .qos")
+    elif not hosts and endings.exit_code(job, log) == endings.NO_FOLDER_CODE:
+        error = endings.no_folder(job_id)
+        yield Check("test job", "fail", error.problem, error.fix)
     elif not hosts:
-        ending = endings.after_end(job_id, job, log)
-        cause, _, fix = ending.message.partition("; ")
         usual = f"check launcher.setup, .python and .wrap, and that the nodes can run {sys.executable}"
-        yield Check("test job", "fail", cause, fix or usual)
+        yield Check("test job", "fail", endings.after_end(job_id, job, log).message, usual)
     else:
         yield Check(
             "test job", "ok", f"job {job_id} ran on {', '.join(sorted(hosts))} and wrote to the run folder"

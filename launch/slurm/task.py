@@ -104,7 +104,7 @@ class Allocation:
         if task.terminated:
             task.pass_on_sigterm(attempt)
         # A script writes no checkpoint of ours, so it may as well use the time that is left.
-        elif task.warned and not self._has_warned and not attempt.spec.script:
+        elif task.warned and not self._has_warned and attempt.spec.job.uses_our_loop:
             attempt.warn(meaning_of_warning(task.ask_slurm(), SlurmSettings.of(attempt.spec).warning))
             self._has_warned = True
         if self._agent.is_running():
@@ -166,7 +166,7 @@ def _worth_a_requeue(spec: Spec) -> tuple[str, ...]:
     if "no-requeue" in SlurmSettings.of(spec).options(spec):
         return ()
     # A script would only start from the top and meet the same limit.
-    return ("preempted", "lost") if spec.script else ("preempted", "lost", "timeout")
+    return ("preempted", "lost", "timeout") if spec.job.uses_our_loop else ("preempted", "lost")
 
 
 def follow(task: Task) -> int:

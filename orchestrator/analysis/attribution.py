@@ -9,7 +9,7 @@ from typing import Any
 from orchestrator import schema
 from orchestrator.errors import InputError
 from orchestrator.record.attribution import Attribution, Moment
-from orchestrator.record.digest import AttemptRecords
+from orchestrator.record.digest import AttemptRecords, RankRecords
 from orchestrator.record.result import Result
 
 
@@ -18,12 +18,15 @@ def attribution_of(result: Result) -> Attribution | None:
 
 
 def recorded(records: AttemptRecords, rank: int | None) -> Attribution | None:
-    event = records.ranks[rank].events.get("attribution") if rank in records.ranks else None
-    if not event:
+    return of_rank(records.ranks[rank]) if rank in records.ranks else None
+
+
+def of_rank(records: RankRecords) -> Attribution | None:
+    """Its `attribution` event has the fields of an Attribution."""
+    if not (event := records.events.get("attribution")):
         return None
-    return _load(
-        {key: value for key, value in event.items() if key not in ("event", "time")} | {"rank": rank}
-    )
+    fields = {key: value for key, value in event.items() if key not in ("event", "time")}
+    return _load(fields | {"rank": records.rank})
 
 
 def against(ours: Attribution, theirs: Attribution | None) -> Attribution:

@@ -7,8 +7,9 @@ import itertools
 import math
 import signal
 
-from orchestrator.record import peers
+from orchestrator import peers
 from orchestrator.record.digest import AttemptRecords, RankRecords
+from orchestrator.record.event_types import Error, Unfinished
 from orchestrator.record.result import Failure
 
 
@@ -63,9 +64,9 @@ def judge_hang(records: AttemptRecords, message: str) -> Failure:
 def early_leaver(records: AttemptRecords, waiting: RankRecords, is_certain: bool) -> Failure | None:
     """A rank that ended its script while this one needed it. `is_certain` says that it was in a collective."""
     left = [rank for rank in records.ranks.values() if _left_unasked(records, rank)]
-    if not left or waiting in left or not records.attempt.spec.script:
+    if not left or waiting in left or not records.attempt.spec.job.is_main_program:
         return None
-    first = min(left, key=lambda rank: (rank.steps_done, rank.field("exit", "time", float) or math.inf))
+    first = min(left, key=lambda rank: (rank.steps_done, rank.exit.time or math.inf))
     in_a_step = bool(waiting.beat and waiting.beat.phase in ("forward", "loss", "backward", "optimizer"))
     if not (is_certain or first.steps_done < waiting.steps_done + in_a_step):
         return None
@@ -80,17 +81,15 @@ def early_leaver(records: AttemptRecords, waiting: RankRecords, is_certain: bool
 def _left_unasked(records: AttemptRecords, rank: RankRecords) -> bool:
     """A script may also return because we sent it SIGTERM. Its last record is written as it returns."""
     stopped_at = (records.attempt.read("stop") or {}).get("time") or math.inf
-    is_early = (rank.field("unfinished", "time", float) or 0) < stopped_at
-    return (rank.state == "done" or rank.is_exiting) and (
-        is_early or not rank.field("exit", "was_asked", bool)
-    )
+    is_early = rank.events.latest(Unfinished).time < stopped_at
+    return (rank.state == "done" or rank.is_exiting) and (is_early or not rank.exit.was_asked)
 
 
 def error_text(records: AttemptRecords, rank: RankRecords) -> str:
     """Its error's message. NCCL's watchdog aborts a rank from another thread, and only the log says why."""
-    if "error" in rank.events:
-        return rank.field("error", "message", str) or ""
-    aborted = rank.field("exit", "code", int) == -signal.SIGABRT
+    if rank.events.has(Error):
+        return rank.events.latest(Error).message
+    aborted = rank.exit.code == -signal.SIGABRT
     return records.tail(f"rank{rank.rank}.log", 2**16) if aborted else ""
 
 

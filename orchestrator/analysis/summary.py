@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import statistics
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 from orchestrator import schema, secrets
 from orchestrator.analysis import findings
@@ -14,10 +14,11 @@ from orchestrator.analysis.verdict import judge
 from orchestrator.errors import InputError
 from orchestrator.recompute.plan import RecomputePlan
 from orchestrator.record.digest import AttemptRecords, RankRecords
+from orchestrator.record.event_types import Compile, Ready
 from orchestrator.record.files import read_json
 from orchestrator.record.folder import Ending, Run
-from orchestrator.record.result import AttemptResult, Phase, Prediction, RankResult, Result
-from orchestrator.record.series import highest
+from orchestrator.record.result import AttemptResult, FixDict, Phase, Prediction, RankResult, Result
+from orchestrator.record.series import highest, mean_of_all
 
 _FROM_SCRATCH = (
     "restarted from step 1, as there was no checkpoint that all nodes could read "
@@ -55,6 +56,8 @@ class RunRecords:
         ]
         with_ranks = [each for each in self.attempts.values() if each.ranks]
         newest = list(with_ranks[-1].ranks.values()) if with_ranks else []
+        compiles = [rank.events.latest(Compile) for rank in newest]
+        starts = [rank.start for rank in newest]
         ranks = _rank_results(alike)
         worst = max(ranks, key=lambda rank: rank.peak_bytes or 0, default=None)
         worst = worst if worst and worst.peak_bytes is not None else None
@@ -67,29 +70,32 @@ class RunRecords:
             created=run.manifest.created,
             overrides=secrets.mask_overrides(run.manifest.overrides),
             is_baseline=run.manifest.is_baseline,
-            steps=run.manifest.stop_after if spec.script else run.last_step,
+            steps=run.last_step if spec.job.uses_our_loop else run.manifest.stop_after,
             steps_done=with_ranks[-1].steps_done if with_ranks else 0,
             step_seconds=_most(ranks, "step_seconds"),
-            compile_seconds=highest(*(rank.field("compile", "seconds", float) for rank in newest)),
-            graphs=highest(*(rank.field("compile", "graphs", int) for rank in newest)),
-            graph_breaks=highest(*(rank.field("compile", "graph_breaks", int) for rank in newest)),
-            recompiles=highest(*(rank.field("compile", "recompiles", int) for rank in newest)),
-            first_loss=_latest(_mean(rank.first_loss for rank in each.ranks.values()) for each in with_ranks),
+            compile_seconds=_most(compiles, "seconds"),
+            graphs=_most(compiles, "graphs"),
+            graph_breaks=_most(compiles, "graph_breaks"),
+            recompiles=_most(compiles, "recompiles"),
+            first_loss=_latest(
+                mean_of_all(rank.first_loss for rank in each.ranks.values()) for each in with_ranks
+            ),
             final_loss=_final_loss(with_ranks),
-            eval_loss=_latest(_mean(rank.eval_loss for rank in each.ranks.values()) for each in with_ranks),
+            eval_loss=_latest(
+                mean_of_all(rank.eval_loss for rank in each.ranks.values()) for each in with_ranks
+            ),
             peak_bytes=_most(ranks, "peak_bytes"),
             cold_peak_bytes=_most(ranks, "cold_peak_bytes"),
             steady_peak_bytes=_most(ranks, "steady_peak_bytes"),
             resident_bytes=_most(ranks, "resident_bytes"),
             reserved_peak_bytes=_most(ranks, "reserved_peak_bytes"),
-            capacity_bytes=spec.memory.limit
-            or _latest(r.field("start", "capacity_bytes", int) for r in newest),
+            capacity_bytes=spec.memory.limit or _latest(start.capacity_bytes for start in starts),
             worst_rank=worst.rank if worst else None,
             worst_phase=worst.peak_phase if worst else None,
             world_size=spec.world_size,
-            device_name=_latest(rank.field("start", "device_name", str) for rank in newest),
-            torch_version=_latest(rank.field("start", "torch", str) for rank in newest),
-            meter=_latest(rank.field("start", "meter", str) for rank in newest),
+            device_name=_latest(start.device_name for start in starts),
+            torch_version=_latest(start.torch for start in starts),
+            meter=_latest(start.meter for start in starts),
             failure=attempts[-1].failure,
             notes=_notes(list(self.attempts.values()), attempts),
             fixes=_fixes(latest),
@@ -107,7 +113,7 @@ def _attempt_result(records: AttemptRecords, ending: Ending | None) -> AttemptRe
         status=status,
         overrides=tuple(records.attempt.overrides),
         why=records.attempt.why,
-        from_step=_latest(rank.field("ready", "from_step", int) for rank in records.ranks.values()),
+        from_step=_latest(rank.events.latest(Ready).from_step for rank in records.ranks.values()),
         steps_done=records.steps_done,
         peak_bytes=records.peak_bytes,
         failure=failure,
@@ -130,7 +136,7 @@ def _rank_result(lives: Sequence[RankRecords]) -> RankResult:
     cold, steady = (highest(*values) for values in zip(*(life.peaks for life in lives), strict=True))
     return RankResult(
         rank=last.rank,
-        host=last.field("start", "host", str),
+        host=last.start.host,
         peak_bytes=highest(cold, steady),
         peak_phase=max(lives, key=lambda life: highest(*life.peaks) or 0).peak_phase,
         cold_peak_bytes=cold,
@@ -138,7 +144,7 @@ def _rank_result(lives: Sequence[RankRecords]) -> RankResult:
         resident_bytes=_most(lives, "resident"),
         reserved_peak_bytes=_most(lives, "reserved_peak"),
         host_peak_bytes=_most(lives, "host_peak"),
-        in_use_at_start_bytes=last.field("start", "in_use_at_start_bytes", int),
+        in_use_at_start_bytes=last.start.in_use_at_start_bytes,
         step_seconds=_latest(life.series.step_seconds() for life in lives),
         last_step=last.beat.step if last.beat else None,
         last_phase=last.beat.phase if last.beat else None,
@@ -157,7 +163,7 @@ def _final_loss(attempts: Sequence[AttemptRecords]) -> float | None:
     for attempt in reversed(attempts):
         losses = [dict(rank.losses) for rank in attempt.ranks.values()]
         if shared := set(losses[0]).intersection(*losses):
-            return _mean(each[max(shared)] for each in losses)
+            return mean_of_all(each[max(shared)] for each in losses)
     return None
 
 
@@ -196,9 +202,11 @@ def _notes(attempts: Sequence[AttemptRecords], results: Sequence[AttemptResult])
     return tuple(dict.fromkeys(map(str, notes)))
 
 
-def _fixes(records: AttemptRecords) -> tuple[dict[str, Any], ...]:
+def _fixes(records: AttemptRecords) -> tuple[FixDict, ...]:
     fixes = (records.attempt.read("fixes") or {}).get("fixes")
-    return tuple(fix for fix in fixes if isinstance(fix, dict)) if isinstance(fixes, list) else ()
+    return (
+        tuple(cast(FixDict, fix) for fix in fixes if isinstance(fix, dict)) if isinstance(fixes, list) else ()
+    )
 
 
 def _prediction(run: Run, result: Result) -> Prediction | None:
@@ -217,9 +225,3 @@ def _most(items: Iterable[object], name: str) -> Any:
 
 def _latest(values: Iterable[Any]) -> Any:
     return next((value for value in reversed(list(values)) if value is not None), None)
-
-
-def _mean(values: Iterable[float | None]) -> float | None:
-    listed = list(values)
-    known = [value for value in listed if value is not None]
-    return statistics.fmean(known) if known and len(known) == len(listed) else None

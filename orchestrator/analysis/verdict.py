@@ -8,13 +8,14 @@ import signal
 from collections.abc import Iterator
 from typing import Any
 
-from orchestrator import schema
+from orchestrator import peers
 from orchestrator.analysis.hangs import early_leaver, error_text, judge_hang
+from orchestrator.kinds import OOM_KINDS
 from orchestrator.processes import describe_exit
-from orchestrator.record import peers
 from orchestrator.record.digest import AttemptRecords, RankRecords
+from orchestrator.record.event_types import AgentExit, Done, EndingRanks, Error, Exit, Start, TorchrunEnd
 from orchestrator.record.folder import Ending
-from orchestrator.record.result import OOM_KINDS, Failure
+from orchestrator.record.result import Failure
 
 _STATUS_OF_KIND = dict.fromkeys(OOM_KINDS, "oom") | {
     "exception": "failed",
@@ -51,11 +52,10 @@ def judge(records: AttemptRecords, ending: Ending | None) -> tuple[str, Failure 
 def _left_on_request(records: AttemptRecords) -> bool:
     """A script may answer SIGTERM with exit code 0, which is not the end of its work."""
     stopped_at = (records.attempt.read("stop") or {}).get("time")
-    if not (records.attempt.spec.script and isinstance(stopped_at, float)):
+    if not (records.attempt.spec.job.is_main_program and isinstance(stopped_at, float)):
         return False
     return any(
-        rank.field("exit", "was_asked", bool)
-        and (rank.field("done", "time", float) or 0) > stopped_at - _SIGNAL_SECONDS
+        rank.exit.was_asked and rank.events.latest(Done).time > stopped_at - _SIGNAL_SECONDS
         for rank in records.ranks.values()
     )
 
@@ -100,61 +100,56 @@ def _first_cause(records: AttemptRecords, ending: Ending) -> Failure:
 def _deaths(records: AttemptRecords) -> Iterator[tuple[float, Failure]]:
     """Each death that was a process's own, and not the result of another's."""
     for rank in records.ranks.values():
-        error, exit_event = rank.events.get("error"), rank.events.get("exit", {})
+        error = rank.events.latest(Error) if rank.events.has(Error) else None
         if not error and rank.beat and rank.beat.state == "failed":  # the disk was too full for the record
             kind, _, message = rank.beat.error.partition(" ")
-            error = {"kind": kind, "message": message, "time": exit_event.get("time", 0.0)}
-        words = error_text(records, rank)
-        if peers.timed_out(words):
-            yield (
-                (error or exit_event)["time"],
-                Failure("hang", f"rank {rank.rank} timed out in a collective"),
-            )
+            error = Error(kind=kind, message=message, time=rank.exit.time)
+        text = error_text(records, rank)
+        if peers.timed_out(text):
+            yield (error or rank.exit).time, Failure("hang", f"rank {rank.rank} timed out in a collective")
         elif error:
-            if error.get("kind") != "casualty":
-                yield error["time"], schema.load_leniently(Failure, error | {"rank": rank.rank}, "", [])
+            if error.kind != "casualty":
+                yield error.time, _raised(error, rank.rank)
         elif (
             rank.state == "running"
-            and isinstance(exit_event.get("code"), int)
-            and not exit_event.get("was_asked")
-            and not peers.lost_peer_in_a_collective(words)
+            and rank.exit.code is not None
+            and not rank.exit.was_asked
+            and not peers.lost_peer_in_a_collective(text)
         ):
-            yield exit_event["time"], _silent_death(rank, exit_event)
+            yield rank.exit.time, _silent_death(rank)
     for node, events in records.nodes.items():
-        host, log = _text(events.get("agent_exit", events.get("start", {})).get("host")), f"node{node}.log"
-        code = events.get("end", {}).get("code")
-        if "agent_exit" in events and "end" not in events:
-            agent = events["agent_exit"]
-            kind = "killed" if str(agent.get("code")).startswith("-") else "exception"
+        agent, end, log = events.latest(AgentExit), events.latest(TorchrunEnd), f"node{node}.log"
+        host = agent.host if events.has(AgentExit) else events.latest(Start).host
+        if events.has(AgentExit) and not events.has(TorchrunEnd):
+            kind = "killed" if (agent.code or 0) < 0 else "exception"
             detail = "" if kind == "killed" else _last_line(records, log)
             yield (
-                agent["time"],
-                Failure(kind, f"the agent on {host} {agent.get('message')}{detail}", host=host, log=log),
+                agent.time,
+                Failure(kind, f"the agent on {host} {agent.message}{detail}", host=host, log=log),
             )
-        elif isinstance(code, int) and code < 0:
-            yield (
-                events["end"]["time"],
-                Failure("killed", f"torchrun on {host} {describe_exit(code)}", host=host, log=log),
-            )
+        elif end.code and end.code < 0:
+            message = f"torchrun on {host} {describe_exit(end.code)}"
+            yield end.time, Failure("killed", message, host=host, log=log)
+
+
+def _raised(error: Error, rank: int) -> Failure:
+    return Failure(rank=rank, **{key: value for key, value in vars(error).items() if key != "time"})
 
 
 def _largest_killed(death: Failure, records: AttemptRecords) -> Failure:
     """A cgroup may lose all its ranks to the OOM killer at once. The first to go is then a matter of chance."""
     first = records.ranks.get(death.rank) if death.rank is not None else None
-    if not first or not first.field("exit", "oom_proof", str):
+    if not first or not first.exit.oom_proof:
         return death
     killed = [
-        rank
-        for rank in records.ranks.values()
-        if rank.field("exit", "oom_proof", str)
-        and rank.field("start", "host", str) == first.field("start", "host", str)
+        rank for rank in records.ranks.values() if rank.exit.oom_proof and rank.start.host == first.start.host
     ]
     largest = max(killed, key=lambda rank: rank.host_peak or 0)
-    return _silent_death(largest, largest.events["exit"])
+    return _silent_death(largest)
 
 
-def _silent_death(records: RankRecords, exit_event: dict[str, Any]) -> Failure:
-    rank, code, proof = records.rank, exit_event["code"], exit_event.get("oom_proof")
+def _silent_death(records: RankRecords) -> Failure:
+    rank, code, proof = records.rank, records.exit.code or 0, records.exit.oom_proof
     if proof:
         return Failure("host", f"the kernel killed it for lack of memory: {proof}", rank)
     if code == 0:
@@ -178,23 +173,21 @@ def _lesser_cause(records: AttemptRecords, ending: Ending) -> Failure:
             return Failure(
                 "exception", "the disk had no room for its records; free some, then resume", rank.rank
             )
-    ended = {
-        rank for events in records.nodes.values() for rank in events.get("ending", {}).get("ranks") or ()
-    }
+    ended = {rank for events in records.nodes.values() for rank in events.latest(EndingRanks).ranks}
     for rank in records.ranks.values():
-        if rank.state == "running" and not {"error", "exit"} & rank.events.keys() and rank.rank not in ended:
+        has_ended = rank.events.has(Error) or rank.events.has(Exit)
+        if rank.state == "running" and not has_ended and rank.rank not in ended:
             return Failure("killed", "it vanished together with its parent, as after a SIGKILL", rank.rank)
     abandoned = [r for r in records.ranks.values() if peers.lost_peer_in_a_collective(error_text(records, r))]
     if abandoned and (leaver := early_leaver(records, abandoned[0], is_certain=True)):
         return leaver
-    errors = [(rank.events["error"], rank.rank) for rank in records.ranks.values() if "error" in rank.events]
-    if errors:
-        error, number = min(errors, key=lambda pair: pair[0]["time"])
-        return schema.load_leniently(Failure, error | {"kind": "exception", "rank": number}, "", [])
+    if raised := [rank for rank in records.ranks.values() if rank.events.has(Error)]:
+        first = min(raised, key=lambda rank: rank.events.latest(Error).time)
+        return dataclasses.replace(_raised(first.events.latest(Error), first.rank), kind="exception")
     if abandoned:
-        return _silent_death(abandoned[0], abandoned[0].events["exit"])
+        return _silent_death(abandoned[0])
     for node, events in records.nodes.items():
-        if isinstance(code := events.get("end", {}).get("code"), int) and code:
+        if code := events.latest(TorchrunEnd).code:
             log = f"node{node}.log"
             if re.search(r"exitcode *: -9\b", records.tail(log, 2**16)):
                 return Failure(
@@ -210,9 +203,7 @@ def _completed(failure: Failure, records: AttemptRecords) -> Failure:
     """Add the place from the heartbeat, the casualties, the files to read and the advice."""
     attempt, extra = records.attempt, dict[str, Any]()
     rank = records.ranks.get(failure.rank) if failure.rank is not None else None
-    on_host = [
-        each for each in records.ranks.values() if failure.host in (None, each.field("start", "host", str))
-    ]
+    on_host = [each for each in records.ranks.values() if failure.host in (None, each.start.host)]
     if not rank and failure.kind == "host" and on_host:
         # The scheduler killed them all at once. The one that held the most is the best lead.
         rank = max(on_host, key=lambda each: each.host_peak or 0)
@@ -234,15 +225,19 @@ def _completed(failure: Failure, records: AttemptRecords) -> Failure:
         others = (
             other.rank for other in records.ranks.values() if other is not rank and other.state != "done"
         )
-        extra |= {"rank": rank.rank, "host": rank.field("start", "host", str), "casualties": tuple(others)}
-        extra["device_index"] = rank.field("start", "device_index", int)
+        extra |= {"rank": rank.rank, "host": rank.start.host, "casualties": tuple(others)}
+        extra["device_index"] = rank.start.device_index
         if attempt.rank_file(rank.rank, "snapshot.pickle").exists():
             extra["snapshot"] = f"{attempt.dir.name}/rank{rank.rank}.snapshot.pickle"
     if failure.kind == "host" and not failure.advice:
         from orchestrator.explain import diagnose_figures
 
         extra["advice"] = diagnose_figures("host").advice
-    elif attempt.spec.script and _PORT_TAKEN.search(failure.message) and attempt.spec.world_size > 1:
+    elif (
+        attempt.spec.job.is_main_program
+        and _PORT_TAKEN.search(failure.message)
+        and attempt.spec.world_size > 1
+    ):
         extra["advice"] = "If the script starts its own ranks, start it once: set launcher.ranks_per_node=1."
     elif not failure.advice:
         extra["advice"] = _ADVICE.get(failure.kind)
@@ -252,7 +247,3 @@ def _completed(failure: Failure, records: AttemptRecords) -> Failure:
 def _last_line(records: AttemptRecords, name: str) -> str:
     lines = [line.strip() for line in records.tail(name, 8192).splitlines() if line.strip(" =-")]
     return f": {lines[-1][:300]}" if lines else ""
-
-
-def _text(value: object) -> str | None:
-    return value if isinstance(value, str) else None

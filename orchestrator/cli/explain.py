@@ -13,9 +13,7 @@ from typing import Any
 from orchestrator.cli import exit_codes
 from orchestrator.errors import InputError
 from orchestrator.explain import Diagnosis, diagnose_file, diagnose_stream
-from orchestrator.units import format_bytes
-
-_FIGURES = ("requested", "allocated", "reserved", "free", "capacity", "limit")
+from orchestrator.kinds import OOM_KINDS, oom_sizes
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -34,14 +32,12 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _lines(diagnosis: Diagnosis) -> list[str]:
-    sizes = ((name, getattr(diagnosis, f"{name}_bytes", None)) for name in _FIGURES)
     rows = {
         "kind": diagnosis.kind if diagnosis.kind != "none" else None,
         "cause": diagnosis.cause,
         "rank": diagnosis.rank,
         "device": diagnosis.device_index,
-        "sizes": ", ".join(f"{name} {format_bytes(size)}" for name, size in sizes if size is not None)
-        or None,
+        "sizes": oom_sizes(diagnosis) or None,
         "evidence": diagnosis.evidence or None,
         "advice": diagnosis.advice or None,
     }
@@ -53,7 +49,7 @@ def _explain_run(arguments: argparse.Namespace) -> int:
     from orchestrator.cli import output
     from orchestrator.control import lifecycle, planning
     from orchestrator.record import lookup
-    from orchestrator.record.result import OOM_KINDS, Failure
+    from orchestrator.record.result import Failure
     from orchestrator.report.failures import failure_lines, headline
 
     try:

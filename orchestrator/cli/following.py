@@ -9,8 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from orchestrator.cli import output
-from orchestrator.control import lifecycle
-from orchestrator.control.launchers import by_launcher
+from orchestrator.control import lifecycle, submitting
 from orchestrator.record.folder import Run
 from orchestrator.record.result import Result
 from orchestrator.report.progress import ProgressView
@@ -28,13 +27,12 @@ def follow(runs: Sequence[Run]) -> tuple[list[Run], list[Result]]:
         with terminate_as_interrupt(), ProgressView(console) as view:
             return lifecycle.wait(runs, view.update)
     except KeyboardInterrupt:
-        local = [run for launcher, members in by_launcher(runs) if not launcher.is_cluster for run in members]
-        if local:
+        if local := submitting.ended_by_interrupt(runs):
             console.print("Ending every rank...")
-            lifecycle.cancel(lifecycle.with_script_twins(local))
-        if len(local) < len(runs):
+            lifecycle.cancel(local)
+        if going_on := [run for run in runs if run not in local]:
             console.print("Detached: the job goes on.")
-            say_how_to_follow([run for run in runs if run not in local])
+            say_how_to_follow(going_on)
         raise Interrupted(lifecycle.settle(runs)) from None
 
 

@@ -22,7 +22,7 @@ def main(arguments: argparse.Namespace) -> int:
     cells, is_sweep = cells_of(arguments, "run")
     # Only now, so that a config error never waits for these imports.
     from orchestrator.cli import following, output
-    from orchestrator.control import creating, lifecycle, planning
+    from orchestrator.control import creating, lifecycle, planning, submitting
 
     runs = creating.lay_out(cells)
     for line in _shapes(runs):
@@ -35,13 +35,12 @@ def main(arguments: argparse.Namespace) -> int:
             print("\n\n".join(texts))
         return exit_codes.DONE
     try:
-        plans = planning.check(runs, is_sweep)
+        submitting.submit(runs, is_sweep, arguments.detach)
     except planning.PredictedOom as refusal:
         output.console(stderr=True).print(f"error: {refusal}", soft_wrap=True)
         if arguments.json:
             output.print_json({"runs": [], "plans": refusal.plans})
         return exit_codes.OUT_OF_MEMORY
-    lifecycle.start(runs, arguments.detach, before_sending=lambda: planning.save(runs, plans))
     if arguments.detach:
         output.report(lifecycle.as_queued(runs), arguments.json)
         following.say_how_to_follow(runs)
@@ -54,16 +53,14 @@ def wait_and_report(
 ) -> int:
     """Wait for submitted runs, report them, and give the exit code."""
     from orchestrator.cli import following, output
-    from orchestrator.control import creating, delivery, lifecycle, planning
+    from orchestrator.control import delivery, lifecycle, submitting
 
     try:
         runs = following.follow(runs)[0]
     except following.Interrupted as interrupted:
         output.report(interrupted.results, as_json)
         return exit_codes.INTERRUPTED
-    alone = None if is_sweep else next(filter(creating.is_requested, reversed(runs)), None)
-    if alone:
-        planning.add_fixes(alone)
+    alone = submitting.conclude(runs, is_sweep)
     results = lifecycle.settle(lifecycle.with_baselines(runs))
     delivery.close_abandoned(runs)
     output.report(results, as_json)

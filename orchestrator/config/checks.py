@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import pkgutil
 import re
 import shlex
 from collections.abc import Collection, Iterator
@@ -27,11 +28,10 @@ def faults(spec: Spec, purpose: str, given: Collection[str]) -> Iterator[Fault]:
             for each in (value if isinstance(value, list) else [value])
         ):
             yield Fault(key, value, "JSON cannot hold it; give a finite number, or quote it as text")
-    if spec.script:
-        from orchestrator.script.checks import script_faults
+    yield from pkgutil.resolve_name(spec.job.checker)(spec, purpose, given)
 
-        yield from script_faults(spec, purpose, given)
-        return
+
+def workload_faults(spec: Spec, purpose: str, given: Collection[str]) -> Iterator[Fault]:
     if purpose != "fit":
         yield from _batch(spec)
     yield from _data(spec, must_be_here=purpose != "plan" and spec.launcher.name == "local")

@@ -270,9 +270,8 @@ class _Composer:
 
     def _resolved(self, config: DictConfig, raw: dict[str, Any], hydra: DictConfig) -> dict[str, Any]:
         check_interpolations(raw)
-        previous = OmegaConf.has_resolver("hydra")
         OmegaConf.register_new_resolver(
-            "hydra", lambda path: OmegaConf.select(hydra, path, throw_on_missing=True), replace=previous
+            "hydra", lambda path: OmegaConf.select(hydra, path, throw_on_missing=True), replace=True
         )
         for key, value in schema.flatten(raw).items():
             try:

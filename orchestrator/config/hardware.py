@@ -2,29 +2,17 @@
 
 from __future__ import annotations
 
-import ctypes
 import dataclasses
-import functools
 import os
 import shutil
 from collections.abc import Iterator
 
 from orchestrator import plugins
+from orchestrator.devices import local_gpus
 from orchestrator.errors import Fault
 from orchestrator.spec import Spec
 
 CPU_RANKS = 2
-
-
-@functools.cache
-def local_gpus() -> int:
-    """The cards that CUDA would show a rank, so CUDA_VISIBLE_DEVICES and MIG count."""
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return 0
-    count = ctypes.c_int(0)
-    return 0 if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) else count.value
 
 
 def is_cluster(spec: Spec) -> bool:

@@ -18,16 +18,20 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.utils import setup_globals
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
+from omegaconf.basecontainer import BaseContainer
 
 from orchestrator import schema
 from orchestrator.config.expansion import check_aliases
+from orchestrator.encoding import decode
 from orchestrator.errors import InputError, suggest, warn
+from orchestrator.patches import Patches
 from orchestrator.paths import package_dirs
 from orchestrator.spec import Spec
 
 PRIMARY = "config"
 REQUIRED = "<required>"
 DEFAULT_BATCH = "<default>"  # tells an unset batch from one that a file sets to the default value
+_SCHEMA = "orchestrator_schema"
 _OUR_PRIMARY = "orchestrator_config"
 _MOST_CONFIG_FILES = 5000
 
@@ -35,13 +39,8 @@ _MOST_CONFIG_FILES = 5000
 @contextlib.contextmanager
 def open_loader(config_dir: str | None, config_name: str) -> Iterator[ConfigLoaderImpl]:
     """A loader of our own, since a notebook or script around us may be using Hydra's global one."""
-    if version.VersionBase.instance().getbase() is None:
-        version.setbase("1.3")
-    setup_globals()
-    defaults = schema.dump(Spec()) | {"batch_size": DEFAULT_BATCH}
-    ConfigStore.instance().store("orchestrator_schema", defaults, package="_global_")
     ours = built_in_dir()
-    with tempfile.TemporaryDirectory() as overlay:
+    with _our_globals(), tempfile.TemporaryDirectory() as overlay:
         folders = [ours]
         if config_dir:
             theirs = Path(os.path.expanduser(config_dir)).resolve()
@@ -64,12 +63,26 @@ def open_loader(config_dir: str | None, config_name: str) -> Iterator[ConfigLoad
         yield loader
 
 
+@contextlib.contextmanager
+def _our_globals() -> Iterator[None]:
+    """Our schema and Hydra's resolvers, for this block only: the process may be a user's own Hydra app."""
+    with Patches() as patches:
+        base, store = version.VersionBase.instance(), ConfigStore.instance()
+        patches.replace(base, "version_base", base.getbase())  # composing sets it, if it is unset
+        for name in ("now", "hydra", "python_version"):
+            patches.set_item(BaseContainer._resolvers, name, None)
+        setup_globals()
+        patches.set_item(store.repo, f"{_SCHEMA}.yaml", None)
+        store.store(_SCHEMA, schema.dump(Spec()) | {"batch_size": DEFAULT_BATCH}, package="_global_")
+        yield
+
+
 class _CheckedRepository(ConfigRepository):
     def load_config(self, config_path: str) -> ConfigResult | None:
         name = f"{config_path.removesuffix('.yaml')}.yaml"
         files = (Path(source.path, name) for source in self.sources if source.scheme() == "file")
         if file := next(filter(Path.is_file, files), None):
-            check_aliases(_decoded(file.read_bytes()), file)
+            check_aliases(decode(file.read_bytes()), file)
         return super().load_config(config_path)
 
 
@@ -107,7 +120,7 @@ def _write_overlay(overlay: Path, theirs: Path, config_name: str) -> None:
     (overlay / f"{_OUR_PRIMARY}.yaml").write_text((built_in_dir() / f"{PRIMARY}.yaml").read_text())
     for _, file in zip(range(_MOST_CONFIG_FILES), theirs.glob("*/*.yaml"), strict=False):
         with contextlib.suppress(OSError):
-            if (data := file.read_bytes()) != (text := _decoded(data)).encode():
+            if (data := file.read_bytes()) != (text := decode(data)).encode():
                 (overlay / file.parent.name).mkdir(exist_ok=True)
                 (overlay / file.relative_to(theirs)).write_text(text, encoding="utf-8")
     for name in {PRIMARY, config_name}:
@@ -162,7 +175,7 @@ def _reaches_primary(entry: object, folder: Path, depth: int) -> bool:
 
 def _read(file: Path) -> dict[str, Any]:
     try:
-        check_aliases(text := _decoded(file.read_bytes()), file)
+        check_aliases(text := decode(file.read_bytes()), file)
         content: Any = OmegaConf.to_container(OmegaConf.create(text))
     except InputError:
         raise
@@ -171,13 +184,3 @@ def _read(file: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise InputError(f"{file} must hold `key: value` lines")
     return content
-
-
-def _decoded(data: bytes) -> str:
-    """Windows editors add a byte-order mark, which hides a `# @package` line, or save UTF-16 or cp1252."""
-    if data[:2] in (b"\xff\xfe", b"\xfe\xff"):
-        return data.decode("utf-16", errors="replace")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")

@@ -65,7 +65,7 @@ def _faults(run: Run, new: Spec) -> Iterator[Fault]:
     if _program(old) != _program(new):
         yield Fault("script", _program(new), f"{run.id} runs {_program(old) or 'a workload'}{afresh}")
     saved = checkpoints.by_step(run.checkpoint_dirs)
-    if old.script or not (step := max(saved, default=0) or _step_saved_elsewhere(run)):
+    if not old.job.uses_our_loop or not (step := max(saved, default=0) or _step_saved_elsewhere(run)):
         return
     checkpoint = f"the checkpoint of step {step}"
     for key in filter(changed.__contains__, _IN_A_CHECKPOINT):
@@ -83,7 +83,7 @@ def _faults(run: Run, new: Spec) -> Iterator[Fault]:
 
 
 def _program(spec: Spec) -> str:
-    return " ".join(map(os.path.normpath, spec.script[: 2 if spec.script[:1] == ("-m",) else 1]))
+    return " ".join(map(os.path.normpath, spec.job.program))
 
 
 def _step_saved_elsewhere(run: Run) -> int:

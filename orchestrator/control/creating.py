@@ -39,7 +39,7 @@ def lay_out(cells: Sequence[Cell]) -> list[Run]:
         spec, baseline = run.spec, None
         if isinstance(spec.baseline, str):
             baseline = _reused_baseline(spec)
-        elif spec.baseline and spec.script:
+        elif spec.baseline and spec.job.has_late_twin:
             run = _with(run, baseline_id=new_id())  # its recorder makes the twin, if the script compiles
         elif spec.baseline and not run.manifest.is_baseline:
             key = _key(spec.twin())
@@ -69,7 +69,7 @@ def write_folders(runs: Sequence[Run]) -> None:
             spec.compile.wrapper,
             spec.recompute.cost,
             spec.optimizer.submission_path,
-            spec.script[:2],
+            spec.job.program,
         )
         try:
             if key not in sources:
@@ -92,7 +92,10 @@ def is_requested(run: Run) -> bool:
 
 def is_own_twin(spec: Spec) -> bool:
     return (
-        spec.baseline is True and not spec.script and spec.compile.is_eager and spec.recompute.name == "none"
+        spec.baseline is True
+        and not spec.job.has_late_twin
+        and spec.compile.is_eager
+        and spec.recompute.name == "none"
     )
 
 

@@ -13,6 +13,8 @@ from orchestrator.config.cell import Cell
 from orchestrator.config.hardware import is_cluster
 from orchestrator.control import creating
 from orchestrator.control.batch_search import BatchSearch
+from orchestrator.control.planning import can_plan
+from orchestrator.devices import device_of
 from orchestrator.errors import InputError, warn
 from orchestrator.predict.client import predict
 from orchestrator.predict.plan import Plan
@@ -22,8 +24,6 @@ from orchestrator.record.result import Result
 from orchestrator.script import arguments
 from orchestrator.spec import Spec
 
-# Optimizer state and DDP's rebuilt buckets are there by step 3. CUDA's cache takes a little longer to settle.
-_STEPS = {"cpu": 3, "cuda": 5}
 _BLIND_START = 8
 _MOST_SIZE = 2**24
 
@@ -63,7 +63,7 @@ class _Search:
             return cls(cell, unit, BatchSearch(min(size, _BLIND_START), most))
         # Somewhat below the prediction: a trial that runs tells more than one that dies.
         predicted = plan.max_batch_size // unit
-        first, on_card = max(2, predicted * 3 // 4), cell.spec.device == "cuda"
+        first, on_card = max(2, predicted * 3 // 4), device_of(cell.spec).is_card
         return cls(cell, unit, BatchSearch(first, most, predicted, plan.example_bytes, has_fragments=on_card))
 
     def next_size(self) -> int | None:
@@ -104,7 +104,7 @@ def _check(spec: Spec, max_batch: int | None) -> None:
     unit = arguments.batch_unit(spec)
     if max_batch is not None and max_batch < unit:
         raise InputError(f"--max-batch {max_batch} is below the smallest batch, which is {unit}")
-    if spec.device == "cpu" and not (spec.memory.limit or max_batch or _is_confined(spec)):
+    if not device_of(spec).is_card and not (spec.memory.limit or max_batch or _is_confined(spec)):
         raise InputError(
             "on the CPU, trials would grow until this machine ran out; set memory.limit or --max-batch"
         )
@@ -116,8 +116,10 @@ def _is_confined(spec: Spec) -> bool:
 
 
 def _prediction(spec: Spec) -> Plan | None:
-    has_capacity = spec.memory.limit or (spec.device == "cuda" and (spec.gpu.memory or not is_cluster(spec)))
-    if not has_capacity or spec.recompute.budget or (spec.script and spec.device != "cuda"):
+    has_capacity = spec.memory.limit or (
+        device_of(spec).is_card and (spec.gpu.memory or not is_cluster(spec))
+    )
+    if not has_capacity or spec.recompute.budget or not can_plan(spec):
         return None
     try:
         return predict([spec], fixes=False)[0]
@@ -134,10 +136,10 @@ def _for_trial(cell: Cell) -> Cell:
         "wandb.mode": "disabled",
         "out": str(Path(spec.out, "trials")),
     }
-    if not spec.script:
+    if spec.job.uses_our_loop:
         evaluates = 0 < (spec.eval.every or 0) <= spec.steps
         changes |= {
-            "steps": _STEPS[spec.device],
+            "steps": device_of(spec).settling_steps,
             "eval.every": 2 if evaluates else None,
             "checkpoint.every": None,
         }
@@ -146,9 +148,9 @@ def _for_trial(cell: Cell) -> Cell:
 
 def _cut_short(run: Run) -> Run:
     """A script has its own number of steps, so it is ended from outside."""
-    if not run.spec.script:
+    if run.spec.job.uses_our_loop:
         return run
-    return Run(run.dir, dataclasses.replace(run.manifest, stop_after=_STEPS[run.spec.device]))
+    return Run(run.dir, dataclasses.replace(run.manifest, stop_after=device_of(run.spec).settling_steps))
 
 
 def _peaks(result: Result) -> dict[str, int]:

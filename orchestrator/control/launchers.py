@@ -21,6 +21,8 @@ class JobState:
     """Why it waits, or why its state is unknown."""
     ending: Ending | None = None
     """For a job that has ended. It counts only if the recorder did not live to close the attempt."""
+    is_unreachable: bool = False
+    """Its cluster does not answer, and may be gone for good. `resume` says so, with the `reason`."""
 
 
 class Request(Protocol):

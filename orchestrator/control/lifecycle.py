@@ -48,8 +48,7 @@ def start(runs: Sequence[Run], detach: bool, before_sending: Callable[[], None] 
 
 def settle(runs: Sequence[Run]) -> list[Result]:
     """The runs' results as of now. Finishes the work of any recorder that died with its job."""
-    states = _close_ended([run for run in with_baselines(runs) if not run.latest().has_ended])
-    return _results(runs, states)
+    return _results(runs, _job_states(runs))
 
 
 def settle_readable(runs: Sequence[Run]) -> tuple[list[Run], list[Result]]:
@@ -178,9 +177,13 @@ def cancel(runs: Sequence[Run], end_grace: bool = False) -> list[Result]:
 
 def resume(runs: Sequence[Run], detach: bool, changes: Mapping[str, Cell] | None = None) -> list[Run]:
     """Start a new attempt of each run that is broken or has `changes`. What is refused leaves no trace."""
-    results = dict(zip((run.id for run in runs), settle(runs), strict=True))
+    states = _job_states(runs)
+    results = dict(zip((run.id for run in runs), _results(runs, states), strict=True))
     changes = changes or {}
     due = [run for run in runs if reopening.is_due(run, results[run.id], changes.get(run.id))]
+    for run in runs:
+        if run.id in states and states[run.id].is_unreachable:
+            warn(f"{run.id} is not resumed: {states[run.id].reason}")
     for run in due:
         reopening.require_secrets(run, changes.get(run.id))
     before, again = {}, []
@@ -221,6 +224,10 @@ def _reachable(runs: Sequence[Run]) -> list[Run]:
         if (run.is_ours or (run.was_moved and "submitter" not in (run.read_job() or {})))
         and is_trusted(run.spec.launcher.target)
     ]
+
+
+def _job_states(runs: Sequence[Run]) -> dict[str, JobState]:
+    return _close_ended([run for run in with_baselines(runs) if not run.latest().has_ended])
 
 
 def _close_ended(runs: Sequence[Run]) -> dict[str, JobState]:

@@ -11,6 +11,7 @@ from orchestrator.analysis.summary import RunRecords
 from orchestrator.config.cell import Cell
 from orchestrator.config.hardware import is_cluster
 from orchestrator.control.creating import is_requested
+from orchestrator.devices import CUDA, device_of
 from orchestrator.errors import InputError, warn
 from orchestrator.predict.client import Listener, Request, plan_each
 from orchestrator.predict.plan import Plan
@@ -32,12 +33,16 @@ class PredictedOom(InputError):
         self.plans = plans
 
 
+def can_plan(spec: Spec) -> bool:
+    return spec.job.can_plan_on_cpu or device_of(spec).is_card
+
+
 def plan_cells(
     cells: Sequence[Cell], steps: int | None, on_card: bool, listen: Listener = lambda _: None
 ) -> list[Plan | InputError]:
     if steps is not None and not 1 <= steps <= _MOST_STEPS:
         raise InputError(f"--steps {steps}: a plan follows from 1 to {_MOST_STEPS} steps")
-    if on_card and any(cell.spec.device != "cuda" for cell in cells):
+    if on_card and not all(device_of(cell.spec).is_card for cell in cells):
         raise InputError("--on-card needs a GPU on this machine; leave it out, and name a card with gpu=")
     return plan_each([cell.spec for cell in cells], Request(steps=steps, on_card=on_card), listen)
 
@@ -77,7 +82,7 @@ def add_fixes(run: Run) -> None:
     """
     result, attempt = store.load(run), run.latest()
     ran_out = result.failure is not None and result.failure.kind == "device"
-    if not ran_out or (run.spec.script and run.spec.device != "cuda") or attempt.read("fixes"):
+    if not ran_out or not can_plan(run.spec) or attempt.read("fixes"):
         return
     if not run.is_ours:
         warn(
@@ -118,4 +123,4 @@ def _wants_check(spec: Spec) -> bool:
 
 def _for_planning(spec: Spec) -> Spec:
     """As in `plan`, a card implies CUDA."""
-    return spec.changed({"device": "cuda"}) if spec.gpu.name else spec
+    return spec.changed({"device": CUDA.name}) if spec.gpu.name else spec

@@ -26,8 +26,6 @@ def is_due(run: Run, result: Result, change: Cell | None) -> bool:
             )
         if is_changed:
             raise InputError(f"{run.id} is {result.status}; to change it, `orchestrator cancel` it first")
-        if result.reason and "orchestrator cancel" in result.reason:
-            warn(f"{run.id} is not resumed: {result.reason}")
         return False
     # A device's OOM is an outcome, and would only come again. The host's depends on what else the node does.
     return is_changed or (result.failure is not None and result.failure.kind != "device")
@@ -41,7 +39,7 @@ def require_secrets(run: Run, change: Cell | None) -> None:
     spec = change.spec if change else run.latest().spec
     if keys := withheld.missing(spec):
         words = [f"{key}=..." for key in keys if key != "script"]
-        words += [f"-- {spec.script[0]} ARG..."] if "script" in keys else []
+        words += [f"-- {spec.job.program[0]} ARG..."] if "script" in keys else []
         raise InputError(
             f"{run.id} was given a secret, which is never saved; give it again: "
             f"orchestrator resume {run.id} {' '.join(words)}"

@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from orchestrator.devices import device_of
 from orchestrator.interpreter import copy_runtime, module_command, needs_runtime
 from orchestrator.node.probe import KNOWN_BYTES, MARK
 from orchestrator.spec import Spec
@@ -60,7 +61,7 @@ def judge_probe(spec: Spec, facts: Facts, output: str, needs_gpus: bool = True) 
     if missing := facts.get("folders", {}).get("missing"):
         fix = "work from a file system that the nodes share, and mount it in launcher.wrap's container"
         yield Check("folders", "fail", f"the ranks cannot see {' or '.join(missing)}", fix)
-    on_cuda = spec.device == "cuda" and needs_gpus
+    on_cuda = device_of(spec).is_card and needs_gpus
     judges = {
         "torch": lambda: _torch(facts, on_cuda),
         "devices": lambda: _devices(facts, spec, on_cuda),
@@ -114,7 +115,7 @@ def _compiler(compiler: dict[str, Any], spec: Spec) -> Check:
         return Check("compiler", status, detail, "install g++, load its module, or set CXX")
     if not compiler["has_headers"]:
         return Check("compiler", status, "Inductor needs Python.h, which is missing", "install python3-dev")
-    if spec.device == "cuda" and not compiler["has_triton"]:
+    if device_of(spec).is_card and not compiler["has_triton"]:
         return Check("compiler", status, "Inductor needs Triton on a GPU", "pip install triton")
     return Check("compiler", "ok", compiler["path"])
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, fields, replace
 
-from orchestrator.explain.diagnosis import OOM_KINDS, Cause, Diagnosis, Kind
+from orchestrator.explain.diagnosis import Cause, Diagnosis, Kind
+from orchestrator.kinds import OOM_KINDS
 from orchestrator.units import GIB, MIB, format_bytes
 
 # A process's own context and NCCL buffers lie outside its allocator and can take about this much.

@@ -8,8 +8,6 @@ from typing import Literal
 Kind = Literal["device", "host", "shared_memory", "killed", "none"]
 Cause = Literal["demand", "fragmentation", "neighbour", "limit", "autotuning"]
 
-OOM_KINDS = ("device", "host", "shared_memory")
-
 
 @dataclass(frozen=True)
 class Diagnosis:

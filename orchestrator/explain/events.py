@@ -7,6 +7,7 @@ from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
+from orchestrator import peers
 from orchestrator.explain.messages import HANDLED, Message, compiled
 from orchestrator.explain.outputs import ProcessOutput
 
@@ -32,15 +33,6 @@ _ERROR = re.compile(
 )
 _BAD_EXIT = re.compile(
     r"failed \(exitcode|childfailederror|exit(?:ed|s)? with (?:exit |return )?code\W{1,4}[1-9]"
-)
-# What the other processes and the launcher say once one process has died.
-_CASUALTY = (
-    r"by (?:remote)? peer|broken pipe|timed out|timeout|nccl|gloo"
-    r"|dist(?:backend|network|store)error|childfailed"
-    r"|signalexception|process(?:exited|raised)|calledprocess|rendezvous"
-    r"|exited unexpectedly|eoferror|connection"
-    r"|actor(?:died|error|unavailable)|workercrashed|trainingfailed|raytaskerror|no executable batch size"
-    r"|brokenprocesspool|in (?:dataloader worker|replica|pin memory)|(?:cuda|cudnn) error|keyboardinterrupt"
 )
 
 
@@ -131,5 +123,5 @@ def _classify(output: ProcessOutput, row: int, text: str) -> EventKind | None:
     last = row
     while last < row + 8 and output.continues(last + 1):
         last += 1
-    is_casualty = compiled(_CASUALTY).search(output.dense, output.offsets[row], output.offsets[last + 1])
+    is_casualty = compiled(peers.CASUALTY).search(output.dense, output.offsets[row], output.offsets[last + 1])
     return None if is_casualty else kind

@@ -10,10 +10,10 @@ from orchestrator.errors import InputError
 from orchestrator.explain.diagnosis import Diagnosis
 from orchestrator.explain.excerpts import select_excerpts
 from orchestrator.explain.lines import split_lines
-from orchestrator.explain.messages import WORDINGS
 from orchestrator.explain.outputs import split_by_process
 from orchestrator.explain.source import read_blocks
 from orchestrator.explain.verdict import judge
+from orchestrator.explain.wordings import WORDINGS
 
 
 def diagnose_stream(stream: BinaryIO) -> Diagnosis:

@@ -12,14 +12,9 @@ from typing import Any, Literal
 
 from orchestrator.explain.outputs import ProcessOutput
 from orchestrator.explain.wording import Wording
-from orchestrator.explain.wordings.device import DEVICE, HEADLESS
-from orchestrator.explain.wordings.host import HOST, SHARED_MEMORY
-from orchestrator.explain.wordings.library import LIBRARIES, PINNED
-from orchestrator.explain.wordings.other import KILLED, LOOK_ALIKES
+from orchestrator.explain.wordings import WORDINGS
+from orchestrator.explain.wordings.device import HEADLESS
 from orchestrator.secrets import mask_excerpt
-
-WORDINGS = (*PINNED, *LIBRARIES, *DEVICE, *HOST, *SHARED_MEMORY, *KILLED, *LOOK_ALIKES)
-"""Where two match at the same place, the earlier one wins."""
 
 Tone = Literal["raised", "printed", "handled"]
 
@@ -50,7 +45,7 @@ _SUPPOSING = re.compile(
     re.IGNORECASE,
 )
 _GENERALISING = re.compile(r"[\"']? (?:errors\b|(?:error )?(?:can|may|might|usually|means)\b)")
-_TUNING_FRAME = (
+TUNING_FRAME = (
     r"in (?:benchmark_all_configs|do_bench|autotune_to_one_config|coordinate_descent_tuning|benchmark_gpu"
     r"|autotune_select_algorithm|benchmark_choice|do_autotuning"
     r"|_?should_pad_bench)|autotuner\.py,line\d+,in_bench"
@@ -100,7 +95,7 @@ class Message:
         """Whether its own traceback, which began after the offset `since`, passes through a tuner."""
         dense = self.output.dense
         start = max(since, dense.rfind("traceback(mostrecent", 0, self.start), self.start - 8000)
-        return bool(compiled(_TUNING_FRAME).search(dense, start, self.start))
+        return bool(compiled(TUNING_FRAME).search(dense, start, self.start))
 
 
 @functools.cache

@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
+from orchestrator.encoding import marked_encoding
 from orchestrator.errors import InputError
 
 BLOCK_BYTES = 16 * 1024
@@ -21,13 +22,6 @@ _OTHER_ARCHIVES = {
     b"BZh91AY&SY": "bzcat",
     b"PK\x03\x04": "unzip -p",
 }
-# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 def read_blocks(stream: BinaryIO) -> Iterator[bytes]:
@@ -40,8 +34,7 @@ def read_blocks(stream: BinaryIO) -> Iterator[bytes]:
             )
     if head.startswith(_GZIP_MAGIC):
         head, chunks = _peek(_gunzip(chunks))
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS.items() if head.startswith(mark)), None)
-    return _in_blocks(_narrowed(chunks, encoding))
+    return _in_blocks(_narrowed(chunks, marked_encoding(head)))
 
 
 def _peek(chunks: Iterator[bytes]) -> tuple[bytes, Iterator[bytes]]:

@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from orchestrator.explain.advice import Figures, diagnose, with_own_advice
-from orchestrator.explain.diagnosis import OOM_KINDS, Diagnosis
+from orchestrator.explain.diagnosis import Diagnosis
 from orchestrator.explain.events import Event, LogEvents
 from orchestrator.explain.messages import Message, find_messages
 from orchestrator.explain.outputs import ProcessOutput
+from orchestrator.kinds import OOM_KINDS
 from orchestrator.secrets import mask_excerpt
 
 # torch's advice names the setting in every message, so that mention proves nothing.

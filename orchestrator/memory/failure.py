@@ -6,22 +6,21 @@ import contextlib
 import dataclasses
 import math
 import os
-import re
 import sys
 import traceback
 from typing import Any
 
+from orchestrator import peers
 from orchestrator.errors import InputError
+from orchestrator.kinds import OOM_SIZES
 from orchestrator.memory.monitor import Monitor
-from orchestrator.record import peers
 from orchestrator.record.beat import BeatWriter
+from orchestrator.record.event_types import Error
 from orchestrator.record.events import EventLog
 from orchestrator.record.folder import Attempt
 from orchestrator.secrets import redact
 
 _LONGEST_MESSAGE = 600
-_AUTOTUNING = re.compile(r"in (benchmark_all_configs|do_bench|autotune_to_one_config|benchmark_gpu)\b")
-_FIGURES = ("requested_bytes", "allocated_bytes", "reserved_bytes", "free_bytes", "capacity_bytes")
 
 
 def record_error(
@@ -40,10 +39,10 @@ def record_error(
         "step": monitor.step if monitor else 0,
         "phase": monitor.current_phase if monitor else "setup",
         "compiling": beat.compiling,
-        "autotuning": bool(_AUTOTUNING.search(text)),
+        "autotuning": _is_in_autotuning(text),
     }
     fields |= _memory_fields(error, text, attempt, rank, monitor, fields["autotuning"])
-    log.append("error", **fields)
+    log.write(Error(**fields))
     if echo:
         with contextlib.suppress(OSError):
             os.write(
@@ -66,6 +65,12 @@ def _kind(error: BaseException) -> str:
         if from_network or (isinstance(error, RuntimeError) and peers.lost_peer(str(error)))
         else "exception"
     )
+
+
+def _is_in_autotuning(text: str) -> bool:
+    from orchestrator.explain import messages, outputs
+
+    return bool(messages.compiled(messages.TUNING_FRAME).search(outputs.condense(text)))
 
 
 def _one_line(error: BaseException) -> str:
@@ -111,4 +116,7 @@ def _memory_fields(
                 expandable_segments=attempt.spec.memory.expandable_segments,
             )
     known = dataclasses.asdict(found)
-    return {name: known.get(name) for name in ("kind", "cause", "advice", "limit_bytes", *_FIGURES)}
+    return {
+        name: known.get(name)
+        for name in ("kind", "cause", "advice", *(f"{name}_bytes" for name in OOM_SIZES))
+    }

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+import os
 import resource
+import socket
 import statistics
 import time
 from collections.abc import Callable
@@ -13,6 +15,7 @@ from typing import Any, Protocol, SupportsFloat
 from orchestrator.memory.meters import host
 from orchestrator.memory.meters.meter import Meter, Reading
 from orchestrator.record.beat import BeatWriter
+from orchestrator.record.event_types import Compile, Note, RankStart, Steps, Unfinished
 from orchestrator.record.events import EventLog
 from orchestrator.secrets import redact
 
@@ -67,6 +70,13 @@ class Monitor:
         self._phase_began = self._step_began = self._recorded = time.perf_counter()
         self._eval_loss: float | None = None
         self._notes: set[str] = set()
+
+    def announce(self, torch_version: str, note: str | None) -> None:
+        """Write a rank's first event, and what `open_meter` had to say."""
+        identity: dict[str, Any] = {"host": socket.gethostname(), "pid": os.getpid(), "torch": torch_version}
+        self.log.write(RankStart(**identity, meter=self.meter.name, **self.meter.describe()))
+        if note:
+            self.note(note)
 
     def begin_step(self, step: int) -> None:
         """Begin a step, in phase `data`."""
@@ -123,7 +133,7 @@ class Monitor:
         self._end_phase(last=True)
         cold = self._record_compilation() or self._steps_done < COLD_STEPS
         self.flush()
-        self._record(_Window(self._phases, step=self.step, cold=cold), unfinished=True)
+        self._record(_Window(self._phases, step=self.step, cold=cold), Unfinished)
         self._phases = {}
 
     def evaluated(self, loss: SupportsFloat) -> None:
@@ -133,7 +143,7 @@ class Monitor:
         """Tell the user something about this run, once."""
         if text not in self._notes:
             self._notes.add(text)
-            self.log.append("note", text=redact(text))
+            self.log.write(Note(text=redact(text)))
 
     def _end_phase(self, last: bool = False) -> None:
         # The reading that ends the last cold step begins the first steady one, from a fresh counter.
@@ -152,10 +162,10 @@ class Monitor:
     def _record_compilation(self) -> bool:
         report = self.compilation.take_report() if self.compilation else None
         if report:
-            self.log.append("compile", step=self.step, **report)
+            self.log.write(Compile(step=self.step, **report))
         return report is not None
 
-    def _record(self, window: _Window, unfinished: bool = False) -> None:
+    def _record(self, window: _Window, kind: type[Steps] = Steps) -> None:
         began = time.perf_counter()
         loss = None if window.loss is None else float(window.loss)
         if loss is not None and not math.isfinite(loss):
@@ -165,8 +175,7 @@ class Monitor:
             window.seconds[-1] += time.perf_counter() - began
         own, children = host.of_process(), host.HostMemory(*self.beat.children())
         host_bytes = own.resident + children.resident
-        self.log.append(
-            "unfinished" if unfinished else "steps",
+        steps = kind(
             step=window.step,
             steps=len(window.seconds),
             cold=window.cold,
@@ -181,6 +190,7 @@ class Monitor:
             loss=_finite(loss),
             eval_loss=_finite(self._eval_loss),
         )
+        self.log.write(steps)
         self._reserved_peak, self._eval_loss, self._recorded = None, None, time.perf_counter()
 
 

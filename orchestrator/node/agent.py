@@ -19,15 +19,15 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from orchestrator import processes
+from orchestrator import peers, processes
 from orchestrator.errors import InputError
 from orchestrator.launch import torchrun
 from orchestrator.node import network
 from orchestrator.node.clock import RunningClock
 from orchestrator.node.progress import Progress
 from orchestrator.node.rank import STACK_SIGNAL
-from orchestrator.record import peers
 from orchestrator.record.beat import Beat, read_beat
+from orchestrator.record.event_types import EndingRanks, Start, TorchrunEnd, TorchrunStart
 from orchestrator.record.events import EventLog
 from orchestrator.record.files import write_json
 from orchestrator.record.folder import Attempt
@@ -57,7 +57,7 @@ class Agent:
         for signum in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(signum, lambda arrived, _: self._signals.add(arrived))
         processes.adopt_orphans()
-        self._log.append("start", host=socket.gethostname(), pid=os.getpid())
+        self._log.write(Start(host=socket.gethostname(), pid=os.getpid()))
         code = None
         with tempfile.TemporaryDirectory(prefix="orch-", ignore_cleanup_errors=True) as scratch:
             try:
@@ -67,7 +67,7 @@ class Agent:
             finally:
                 processes.end_descendants()
         self._write_pulse(None)  # other nodes may go on for long
-        self._log.append("end", code=code)
+        self._log.write(TorchrunEnd(code=code))
         return 0 if code == 0 else 1
 
     @contextlib.contextmanager
@@ -92,7 +92,7 @@ class Agent:
         self._torchrun = processes.spawn(
             command, self._attempt.node_file(self._node, "log"), signal.SIGKILL, [signal.SIGTERM], env=env
         )
-        self._log.append("torchrun", pid=self._torchrun.pid, command=command)
+        self._log.write(TorchrunStart(pid=self._torchrun.pid, command=command))
         return self._torchrun
 
     def _supervise(self, process: subprocess.Popen[bytes]) -> int | None:
@@ -128,7 +128,7 @@ class Agent:
         tree = processes.Tree()
         ours = set(tree.below(process.pid))
         alive = {rank: beat for rank, beat in self._beats().items() if beat.pid in ours}
-        self._log.append("ending", ranks=list(alive))
+        self._log.write(EndingRanks(ranks=list(alive)))
         if dump_stacks:
             for beat in alive.values():
                 processes.send(beat.pid, STACK_SIGNAL)

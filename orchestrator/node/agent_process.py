@@ -14,6 +14,7 @@ from orchestrator import processes, withheld
 from orchestrator.errors import InputError
 from orchestrator.interpreter import node_command
 from orchestrator.launch.torchrun import command as torchrun_command
+from orchestrator.record.event_types import AgentExit
 from orchestrator.record.events import EventLog
 from orchestrator.record.folder import Attempt, Run
 
@@ -58,8 +59,8 @@ class AgentProcess:
             command = _with_secrets(command, attempt)
             self._process = processes.spawn(command, log, signal.SIGHUP, cwd=cwd or attempt.run.manifest.cwd)
         except (OSError, InputError) as error:
-            self._log.append(
-                "agent_exit", host=socket.gethostname(), code=127, message=f"could not start: {error}"
+            self._log.write(
+                AgentExit(host=socket.gethostname(), code=127, message=f"could not start: {error}")
             )
             attempt.request_stop("failure")
 
@@ -71,8 +72,8 @@ class AgentProcess:
             return True
         self._process = None
         processes.end_descendants(spare=self._elders)
-        self._log.append(
-            "agent_exit", host=socket.gethostname(), code=code, message=processes.describe_exit(code)
+        self._log.write(
+            AgentExit(host=socket.gethostname(), code=code, message=processes.describe_exit(code))
         )
         if code:
             self._attempt.request_stop("failure")

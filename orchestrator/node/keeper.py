@@ -17,12 +17,12 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from orchestrator import processes
+from orchestrator import peers, processes
 from orchestrator.memory.meters import host
 from orchestrator.node.oom_killer import OomWatch
 from orchestrator.node.rank import run_rank
-from orchestrator.record import peers
 from orchestrator.record.beat import SharedBeat
+from orchestrator.record.event_types import Done, Exit, Note
 from orchestrator.record.events import EventLog
 from orchestrator.record.files import read_tail
 from orchestrator.record.folder import Attempt
@@ -90,8 +90,8 @@ class Keeper:
         relay.join(_SECONDS_TO_DRAIN)  # a daemon that the rank started may hold the pipe for ever
         gave_up = self._conclude(code, ended)
         peak = max(self._host_peak, os.wait4(self._child, 0)[2].ru_maxrss * 1024)
-        self._log.append(
-            "exit", time=ended, code=code, was_asked=self._was_asked, oom_proof=proof, host_peak_bytes=peak
+        self._log.write(
+            Exit(time=ended, code=code, was_asked=self._was_asked, oom_proof=proof, host_peak_bytes=peak)
         )
         # On any other code than 0, torchrun ends the other ranks, which may be saving or showing their stacks.
         return 0 if self._was_asked or gave_up else (code if code >= 0 else 128 - code) or None
@@ -130,13 +130,17 @@ class Keeper:
 
     def _end_children(self, code: int) -> None:
         deadline = time.monotonic() + _SECONDS_FOR_CHILDREN
-        while code == 0 and self._attempt.spec.script and (names := processes.names_in_group(self._child)):
+        while (
+            code == 0
+            and self._attempt.spec.job.is_main_program
+            and (names := processes.names_in_group(self._child))
+        ):
             if time.monotonic() > deadline:
                 text = (
                     f"The script left {', '.join(sorted(names))} running, which was ended with the run. "
                     "If it had work to finish, have the script wait for it."
                 )
-                self._log.append("note", text=text)
+                self._log.write(Note(text=text))
                 break
             time.sleep(_TICK_SECONDS)
         with contextlib.suppress(ProcessLookupError, PermissionError):
@@ -145,8 +149,12 @@ class Keeper:
     def _conclude(self, code: int, ended: float) -> bool:
         """Only a clean exit makes a rank done. True if it gave up waiting for another."""
         beat = self._beat.read()
-        if code == 0 and beat and (beat.state == "exiting" or (beat.is_live and self._attempt.spec.script)):
-            self._log.append("done", time=ended)
+        if (
+            code == 0
+            and beat
+            and (beat.state == "exiting" or (beat.is_live and self._attempt.spec.job.is_main_program))
+        ):
+            self._log.write(Done(time=ended))
             self._beat.set_state("done")
         words = read_tail(self._output, 2**16) if code == -signal.SIGABRT else beat.error if beat else ""
         gave_up = not self._was_asked and peers.timed_out(words)

@@ -63,7 +63,7 @@ def open_recovery(attempt: Attempt, records: RunRecords) -> bool:
 
 
 def _why_no_fix(attempt: Attempt, result: Result) -> str:
-    if attempt.spec.script:
+    if not attempt.spec.job.uses_our_loop:
         return "a script has its own loop, which cannot be changed from outside"
     if result.failure and result.failure.kind != "device":
         return "it was not the device's memory that ran out"
@@ -73,7 +73,7 @@ def _why_no_fix(attempt: Attempt, result: Result) -> str:
 def create_script_twin(run: Run, records: RunRecords, status: str) -> None:
     """Whether a script compiles is known only once it has run. Its twin then follows in the same job."""
     manifest = run.manifest
-    if not (run.spec.script and run.spec.baseline is True and manifest.baseline_id):
+    if not (run.spec.job.has_late_twin and run.spec.baseline is True and manifest.baseline_id):
         return
     folder = run.dir.with_name(manifest.baseline_id)
     if status not in ("ok", "oom") or folder.exists() or not records.refresh().called_compile:

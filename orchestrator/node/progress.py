@@ -28,7 +28,11 @@ class Progress:
         tree = processes.Tree()
         below = {rank: tree.below(beat.pid) for rank, beat in beats.items() if beat.is_live}
         # A script that has taken no step, and has children, may be training in them.
-        parents = [r for r in below if self._attempt.spec.script and not beats[r].steps_done and below[r]]
+        parents = [
+            r
+            for r in below
+            if self._attempt.spec.job.is_main_program and not beats[r].steps_done and below[r]
+        ]
         marks = [(beat.marks, beat.state) for beat in beats.values()], [*map(self._log_size, parents)]
         # Starting and compiling pass no boundary, so there the use of the CPU counts.
         busy = tree.below() if len(beats) < self._ranks else [pid for rank in parents for pid in below[rank]]

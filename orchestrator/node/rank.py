@@ -9,18 +9,21 @@ import gc
 import io
 import mmap
 import os
+import pkgutil
 import signal
 import socket
 import sys
 import threading
 from typing import TYPE_CHECKING, NoReturn
 
+from orchestrator.devices import device_of
 from orchestrator.errors import InputError
 from orchestrator.memory.failure import record_error
 from orchestrator.memory.meters import open_meter
 from orchestrator.memory.monitor import Monitor
 from orchestrator.record import snapshot
 from orchestrator.record.beat import BeatWriter
+from orchestrator.record.event_types import Done, Suspended
 from orchestrator.record.events import EventLog
 from orchestrator.record.folder import Attempt
 from orchestrator.spec import Spec
@@ -44,19 +47,9 @@ def run_rank(attempt: Attempt, rank: int, shared_beat: mmap.mmap | None = None) 
         device = _claim_device(spec)
         meter, note = open_meter(device, spec.memory.limit)
         monitor = Monitor(meter, log, beat)
-        monitor.wait_for_device = torch.cuda.synchronize if device.type == "cuda" else None
-        identity = {"host": socket.gethostname(), "pid": os.getpid(), "torch": torch.__version__}
-        log.append("start", **identity, meter=meter.name, **meter.describe())
-        if note:
-            monitor.note(note)
-        if spec.script:
-            from orchestrator.script.rank import run_script
-
-            state = run_script(attempt, rank, device, monitor)
-        else:
-            from orchestrator.train.rank import run_workload
-
-            state = run_workload(attempt, rank, device, monitor)
+        monitor.wait_for_device = torch.cuda.synchronize if device_of(spec).is_card else None
+        monitor.announce(torch.__version__, note)
+        state = pkgutil.resolve_name(spec.job.runner)(attempt, rank, device, monitor)
         monitor.close()
     except BaseException as error:
         # At once and before any clean-up: peers are stuck in a collective until this process is gone.
@@ -66,13 +59,13 @@ def run_rank(attempt: Attempt, rank: int, shared_beat: mmap.mmap | None = None) 
             _exit(1)
     if state == "done":
         beat.finish("exiting")  # the keeper has the last word, once threads and exit handlers are through
-        if spec.script:
+        if spec.job.is_main_program:
             return 0
     else:
         # We cut this work short, so its own clean-up may wait for what never comes.
-        state = "done" if state == "stopped" else state
-        log.append(state)
-        beat.finish(state)
+        last = Suspended() if state == Suspended.name else Done()
+        log.write(last)
+        beat.finish(last.name)
         threading.Timer(_SECONDS_TO_CLEAN_UP, _exit, [0]).start()
     _run_exit_handlers()
     return _exit(0)
@@ -89,7 +82,7 @@ def _claim_device(spec: Spec) -> torch.device:
     """Before anything is allocated, or every rank would open a context on the first card."""
     import torch
 
-    if spec.device != "cuda":
+    if not device_of(spec).is_card:
         return torch.device("cpu")
     index, found = int(os.environ["LOCAL_RANK"]), torch.cuda.device_count()
     if index >= found or not torch.cuda.is_available():

@@ -6,16 +6,26 @@ import contextlib
 import os
 import re
 from collections import deque
-from typing import TypeVar
 
 from orchestrator.record.beat import Beat, read_beat
+from orchestrator.record.event_types import (
+    CalledCompile,
+    Compile,
+    Done,
+    Error,
+    Events,
+    Exit,
+    Note,
+    RankStart,
+    Steps,
+    Suspended,
+    Unfinished,
+)
 from orchestrator.record.events import Event, EventReader
 from orchestrator.record.files import read_tail
 from orchestrator.record.folder import Attempt
 from orchestrator.record.result import STEP_PHASES, Phase
 from orchestrator.record.series import Point, Series, highest, optional
-
-T = TypeVar("T")
 
 _RECORD_FILE = re.compile(r"(rank|node)(\d+)\.(?:jsonl|beat)")
 _MOST_NOTES = 20
@@ -27,8 +37,7 @@ _DAMAGE = (KeyError, TypeError, ValueError, AttributeError, OverflowError)
 class RankRecords:
     def __init__(self, attempt: Attempt, rank: int) -> None:
         self.rank = rank
-        self.events: dict[str, Event] = {}
-        """The latest event of each name: start, ready, compile, error, exit, done and so on."""
+        self.events = Events()
         self.beat: Beat | None = None
         self.series = Series()
         self.phases: dict[str, Phase] = {}
@@ -55,14 +64,18 @@ class RankRecords:
             with contextlib.suppress(*_DAMAGE):
                 self._take(event)
 
-    def field(self, event: str, name: str, kind: type[T]) -> T | None:
-        value = self.events.get(event, {}).get(name)
-        return value if isinstance(value, kind) else None
+    @property
+    def start(self) -> RankStart:
+        return self.events.latest(RankStart)
+
+    @property
+    def exit(self) -> Exit:
+        return self.events.latest(Exit)
 
     @property
     def state(self) -> str:
         return next(
-            (s for s in ("done", "suspended") if s in self.events),
+            (kind.name for kind in (Done, Suspended) if self.events.has(kind)),
             self.beat.state if self.beat and not self.beat.is_live else "running",
         )
 
@@ -93,10 +106,10 @@ class RankRecords:
         name = event["event"]
         event["time"] = float(event["time"])
         self.host_peak = highest(self.host_peak, optional(int, event.get("host_peak_bytes")))
-        if name in ("steps", "unfinished"):
+        if name in (Steps.name, Unfinished.name):
             self._take_steps(event)
             self.events[name] = event
-        elif name == "note":
+        elif name == Note.name:
             self.notes = [*self.notes, str(event["text"])][:_MOST_NOTES]
         elif len(self.events) < _MOST_PHASES:
             self.events[name] = event
@@ -112,7 +125,7 @@ class RankRecords:
         else:
             self.steady_peak = highest(self.steady_peak, point.peak_bytes)
         # What follows a good run's last step is no phase of a step.
-        if event["event"] == "steps" or "error" in self.events:
+        if event["event"] == Steps.name or self.events.has(Error):
             self._take_phases(phases, point.cold)
             self.series.add(point)
         else:
@@ -143,8 +156,7 @@ class AttemptRecords:
     def __init__(self, attempt: Attempt) -> None:
         self.attempt = attempt
         self.ranks: dict[int, RankRecords] = {}
-        self.nodes: dict[int, dict[str, Event]] = {}
-        """For each node, its agent's latest event of each name."""
+        self.nodes: dict[int, Events] = {}
         self._node_readers: dict[int, EventReader] = {}
 
     def refresh(self) -> AttemptRecords:
@@ -154,7 +166,7 @@ class AttemptRecords:
                 if match[1] == "rank" and number not in self.ranks:
                     self.ranks[number] = RankRecords(self.attempt, number)
                 elif match[1] == "node" and number not in self.nodes:
-                    self.nodes[number] = {}
+                    self.nodes[number] = Events()
                     self._node_readers[number] = EventReader(self.attempt.node_file(number, "jsonl"))
         self.ranks = dict(sorted(self.ranks.items()))
         for rank in self.ranks.values():
@@ -180,6 +192,4 @@ class AttemptRecords:
 
     @property
     def called_compile(self) -> bool:
-        return any(
-            "compile" in rank.events or "called_compile" in rank.events for rank in self.ranks.values()
-        )
+        return any(rank.events.has(Compile) or rank.events.has(CalledCompile) for rank in self.ranks.values())

@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from orchestrator.record.event_types import TypedEvent
+
 Event = dict[str, Any]
 
 _BACKLOG = 10_000
@@ -22,6 +24,9 @@ class EventLog:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._waiting: deque[bytes] = deque(maxlen=_BACKLOG)
+
+    def write(self, event: TypedEvent) -> None:
+        self.append(event.name, **vars(event) | {"time": event.time or time.time()})
 
     def append(self, event: str, **fields: Any) -> None:
         self._waiting.append(json.dumps({"event": event, "time": time.time(), **fields}).encode() + b"\n")

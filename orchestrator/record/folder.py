@@ -317,7 +317,7 @@ class Attempt:
 
     @property
     def has_grace(self) -> bool:
-        return bool(self.spec.script and self.read("sigterm") and not self.read("kill"))
+        return bool(self.spec.job.is_main_program and self.read("sigterm") and not self.read("kill"))
 
     @property
     def is_interrupted(self) -> bool:

@@ -25,7 +25,7 @@ def baseline_of(run: Run) -> Run | None:
 
 def script_twin(run: Run) -> Run | None:
     """The twin that a script's recorder made once the script turned out to compile."""
-    return baseline_of(run) if run.spec.script and run.spec.baseline is True else None
+    return baseline_of(run) if run.spec.job.has_late_twin and run.spec.baseline is True else None
 
 
 def find(names: Sequence[str], out: Path) -> list[Run]:

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypedDict
 
 from orchestrator.record.files import FORMAT
 
 UNFINISHED = ("queued", "running")
-OOM_KINDS = ("device", "host", "shared_memory")
 STEP_PHASES = ("data", "forward", "loss", "backward", "optimizer")
 
 
@@ -110,6 +109,74 @@ class Prediction:
     error: float | None = None
 
 
+class FixDict(TypedDict, total=False):
+    """A plan's `Fix`, as plain data."""
+
+    overrides: list[str]
+    changes: dict[str, Any]
+    device_bytes: int
+    extra_flops_ratio: float
+    changes_numbers: bool
+    why: str
+    verdict: str
+    needed_bytes: int | None
+    extra_time_ratio: float
+
+
+class MomentDict(TypedDict):
+    step: int
+    phase: str
+    bytes: int
+    kinds: dict[str, int]
+    modules: dict[str, int]
+    during: str | None
+
+
+class AttributionDict(TypedDict):
+    """An `Attribution`, as plain data."""
+
+    rank: int
+    peak: MomentDict | None
+    phases: dict[str, MomentDict]
+    failure: MomentDict | None
+    compiled: bool
+    grows_in: str | None
+    vs_baseline: AttributionDict | None
+
+
+class ConfigDict(TypedDict, total=False):
+    """A `Spec`, as plain data with its secrets masked. A section also has its plug-in's own keys."""
+
+    workload: dict[str, Any]
+    data: dict[str, Any]
+    optimizer: dict[str, Any]
+    compile: dict[str, Any]
+    precision: dict[str, Any]
+    parallel: dict[str, Any]
+    recompute: dict[str, Any]
+    launcher: dict[str, Any]
+    gpu: dict[str, Any]
+    memory: dict[str, Any]
+    eval: dict[str, Any]
+    checkpoint: dict[str, Any]
+    wandb: dict[str, Any]
+    batch_size: int
+    accumulate: int
+    steps: int
+    mode: str
+    seed: int
+    device: str
+    baseline: bool | str
+    baseline_steps: int
+    check_plan: str | bool
+    plan_timeout: float
+    on_oom: str
+    max_recoveries: int
+    hang_timeout: float
+    out: str
+    script: list[str]
+
+
 @dataclass(frozen=True)
 class Result:
     format: int = FORMAT
@@ -153,12 +220,12 @@ class Result:
     baseline_notes: tuple[str, ...] = ()
     """What to know when reading this run against its baseline."""
     prediction: Prediction | None = None
-    fixes: tuple[dict[str, Any], ...] = ()
+    fixes: tuple[FixDict, ...] = ()
     """Predicted ways out of an OOM, as in `plan`."""
-    attribution: dict[str, Any] | None = None
+    attribution: AttributionDict | None = None
     attempts: tuple[AttemptResult, ...] = ()
     ranks: tuple[RankResult, ...] = ()
-    config: dict[str, Any] = field(default_factory=dict)
+    config: ConfigDict = field(default_factory=ConfigDict)
 
     @property
     def is_final(self) -> bool:

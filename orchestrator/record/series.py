@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import statistics
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from orchestrator.record.events import Event
@@ -100,3 +101,10 @@ def highest(*values: Any) -> Any:
 
 def optional(kind: type, value: Any) -> Any:
     return None if value is None else kind(value)
+
+
+def mean_of_all(values: Iterable[float | None]) -> float | None:
+    """None unless every value is known."""
+    listed = list(values)
+    known = [value for value in listed if value is not None]
+    return statistics.fmean(known) if known and len(known) == len(listed) else None

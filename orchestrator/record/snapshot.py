@@ -28,10 +28,7 @@ def collect(spec: Spec) -> dict[Path, bytes]:
     """The source of every local file that this spec would run."""
     targets = [spec.workload.target, spec.compile.wrapper, spec.recompute.cost]
     names = [target.rpartition(":" if ":" in target else ".")[0] for target in targets if target]
-    if spec.script:
-        names += (
-            [spec.script[1], f"{spec.script[1]}.__main__"] if spec.script[0] == "-m" else [spec.script[0]]
-        )
+    names += spec.job.entry_points
     names += filter(None, [spec.optimizer.submission_path])
     entries = [Path(os.path.abspath(name)) for name in names if Path(name).is_file()]
     roots = [*dict.fromkeys(entry.parent for entry in entries), Path.cwd()]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 
+from orchestrator.jobs import job_of
 from orchestrator.predict.plan import Plan
 from orchestrator.units import format_bytes
 
@@ -30,7 +31,7 @@ _LEAST_SHARE = 0.15
 
 
 def script_advice(plan: Plan) -> Iterator[str]:
-    if not plan.config.get("script") or plan.verdict not in ("oom", "tight"):
+    if job_of(plan.config).uses_our_loop or plan.verdict not in ("oom", "tight"):
         return
     holders = Counter[tuple[str, str]]()
     for kind, size in plan.kinds.items():

@@ -5,12 +5,13 @@ from __future__ import annotations
 import html
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from orchestrator.analysis.attribution import attribution_of
 from orchestrator.analysis.summary import RunRecords
 from orchestrator.errors import InputError
+from orchestrator.jobs import job_of
 from orchestrator.record.attribution import Attribution
 from orchestrator.record.digest import AttemptRecords
 from orchestrator.record.folder import Run
@@ -38,7 +39,7 @@ def chart_data(runs: Sequence[Run], results: Sequence[Result], names: Sequence[s
             "family": plain(family),
             "status": plain(result.status),
             "baseline": result.baseline_id,
-            "batch": None if result.config.get("script") else result.config.get("batch_size"),
+            "batch": None if not job_of(result.config).uses_our_loop else result.config.get("batch_size"),
             "peak": result.peak_bytes,
             "seconds": result.step_seconds,
             "capacity": result.capacity_bytes,
@@ -60,7 +61,7 @@ def plain(text: str) -> str:
     return html.escape(text, quote=False).replace("%", "&#37;").replace("$", "&#36;")
 
 
-def _without_batch(config: dict[str, Any]) -> dict[str, Any]:
+def _without_batch(config: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in config.items() if key != "batch_size"}
 
 

@@ -7,6 +7,8 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
+from orchestrator.jobs import job_of
+from orchestrator.kinds import oom_sizes
 from orchestrator.record.result import Failure, Result
 from orchestrator.report.labels import printable
 from orchestrator.units import format_bytes
@@ -25,7 +27,6 @@ _WHAT = {
     "early_exit": "left early",
     "lost": "was lost",
 }
-_FIGURES = ("requested", "allocated", "reserved", "free", "capacity", "limit")
 _FIXES_SHOWN = 6
 
 
@@ -46,8 +47,7 @@ def headline(result: Result) -> str:
             f"{result.id} finished all its steps." if result.is_final else f"{result.id} is {result.status}."
         )
     where = f" ({where})" if (where := place(failure)) else ""
-    sizes = ((name, getattr(failure, f"{name}_bytes")) for name in _FIGURES)
-    figures = ", ".join(f"{name} {format_bytes(size)}" for name, size in sizes if size is not None)
+    figures = oom_sizes(failure)
     detail = figures if failure.kind == "device" and figures else failure.message
     return printable(f"{result.id} {_WHAT.get(failure.kind, failure.kind)}{where}: {detail}")
 
@@ -60,7 +60,7 @@ def failure_lines(result: Result) -> list[str]:
         "stacks": failure.stacks and f"{os.path.dirname(failure.stacks[0])}/rank*.stack",
         "snapshot": failure.snapshot,
     }
-    may_have_fixes = failure.kind == "device" and not result.fixes and not result.config.get("script")
+    may_have_fixes = failure.kind == "device" and not result.fixes and job_of(result.config).uses_our_loop
     rows = [
         *(("advice", text) for text in filter(None, [failure.advice, *result.baseline_notes])),
         *(("would fit", fix_line(fix)) for fix in result.fixes[:_FIXES_SHOWN]),

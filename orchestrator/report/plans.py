@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from rich.console import Console
 from rich.text import Text
 
+from orchestrator import devices
+from orchestrator.jobs import job_of
 from orchestrator.predict.plan import Plan
 from orchestrator.report.advice import script_advice
 from orchestrator.report.labels import labels, printable, title
@@ -47,7 +49,7 @@ def _show_in_full(console: Console, plan: Plan) -> None:
         "  steady": plan.steady_peak_bytes,
         "resident between steps": plan.resident_bytes,
     }
-    if plan.config["device"] == "cuda":
+    if devices.named(plan.config["device"]).is_card:
         metrics |= {"reserved peak": plan.reserved_bytes, "whole device": plan.device_bytes}
     if plan.host_bytes:
         metrics["host memory"] = plan.host_bytes
@@ -80,7 +82,11 @@ def _summary(plan: Plan) -> Iterator[Text]:
     ranks = config["launcher"]["nodes"] * (config["launcher"]["ranks_per_node"] or 1)
     where = f"{ranks} {config['device']} rank{'s' * (ranks > 1)}"
     mode = printable(f"{config['compile']['name']}, {config['precision']['name']}")
-    job = f" on {where}" if config.get("script") else f", batch {config['batch_size']} on {where}, {mode}"
+    job = (
+        f" on {where}"
+        if not job_of(config).uses_our_loop
+        else f", batch {config['batch_size']} on {where}, {mode}"
+    )
     yield Text(f"{title(config)}{job}: traced on {_ENGINES[plan.engine]}", "bold")
     worst = max(plan.ranks, key=lambda each: each["device_bytes"])["rank"] if len(plan.ranks) > 1 else None
     needed = (
@@ -120,7 +126,10 @@ def _show_table(console: Console, plans: Sequence[Plan]) -> None:
         Column("predicted, for each rank", names, left=True),
         Column("verdict", list(map(_verdict, plans)), left=True),
         _sizes("allocated", (plan.allocated_bytes for plan in plans)),
-        _sizes("device", (plan.device_bytes if plan.config["device"] == "cuda" else None for plan in plans)),
+        _sizes(
+            "device",
+            (plan.device_bytes if devices.named(plan.config["device"]).is_card else None for plan in plans),
+        ),
         _sizes("capacity", (plan.capacity_bytes for plan in plans), spare=1),
         Column("largest batch", largest),
         Column("step", [format_seconds(plan.step_seconds) for plan in plans]),
@@ -145,7 +154,7 @@ def _advice(plan: Plan) -> Iterator[Text]:
             size = format_bytes(fix.needed_bytes or fix.device_bytes)
             yield Text(f"      {size} ({fix.verdict}), {fix.extra_time_ratio:+.0%} time. {fix.why}")
     yield from map(Text, script_advice(plan))
-    if plan.verdict == "oom" and not plan.fixes and not plan.config.get("script"):
+    if plan.verdict == "oom" and not plan.fixes and job_of(plan.config).uses_our_loop:
         yield Text("No fix keeps this batch. Use more ranks, more memory or a smaller batch_size.")
 
 

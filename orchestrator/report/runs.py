@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from rich.console import Console
 from rich.text import Text
 
+from orchestrator.jobs import job_of
 from orchestrator.record.result import Result
 from orchestrator.report.attribution import show_attribution
 from orchestrator.report.failures import failure_lines, headline, short_path
@@ -25,7 +26,7 @@ def run_labels(results: Sequence[Result]) -> list[str]:
     names = labels([result.config for result in results])
     return [
         name.replace("script", "eager twin", 1)
-        if result.is_baseline and result.config.get("script")
+        if result.is_baseline and job_of(result.config).has_late_twin
         else name
         for name, result in zip(names, results, strict=True)
     ]
@@ -76,7 +77,7 @@ def _heading(results: Sequence[Result]) -> str:
         return values.pop() if len(values) == 1 else None
 
     def setting(key: str) -> Callable[[Result], str]:
-        return lambda run: "" if run.config.get("script") else str(flatten(run.config).get(key))
+        return lambda run: "" if not job_of(run.config).uses_our_loop else str(flatten(run.config).get(key))
 
     batch = shared(setting("batch_size"))
     parts = [
@@ -183,7 +184,9 @@ def _loss(run: Result) -> list[str]:
     """A built-in workload learns nothing from synthetic data, so its loss would only alarm."""
     flat = flatten(run.config)
     is_noise = (
-        flat.get("data.name") == "synthetic" and flat.get("workload.settings") and not flat.get("script")
+        flat.get("data.name") == "synthetic"
+        and flat.get("workload.settings")
+        and job_of(run.config).uses_our_loop
     )
     if is_noise or run.first_loss is None or run.final_loss is None:
         return []

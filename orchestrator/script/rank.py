@@ -10,8 +10,10 @@ from collections.abc import Iterator, Mapping
 import torch
 import torch.distributed as dist
 
+from orchestrator import devices
 from orchestrator.errors import InputError
 from orchestrator.memory.monitor import Monitor
+from orchestrator.record.event_types import CalledCompile
 from orchestrator.record.folder import Attempt
 from orchestrator.script import arguments, running
 from orchestrator.script.sandbox import isolation
@@ -21,10 +23,6 @@ from orchestrator.script.watch.steps import StepFinder
 from orchestrator.train.compiling import CompileWatch
 from orchestrator.withheld import reveal
 
-_READ_AT_START = {
-    "cpu": ("OMP_NUM_THREADS",),
-    "cuda": ("OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"),
-}
 _NO_STEPS = (
     "No step was found: the script stepped no torch optimizer, and processes that it starts are not "
     "followed. Set mode=inference to count each call of a model as a step, or mark steps with "
@@ -65,7 +63,7 @@ def run_script(attempt: Attempt, rank: int, device: torch.device, monitor: Monit
             # The script still gets its wrappers, with `_orig_mod` and their names in a state dict.
             torch.compiler.set_stance("force_eager")
         else:
-            monitor.log.append("called_compile")
+            monitor.log.write(CalledCompile())
             monitor.compilation = CompileWatch(monitor.beat.set_compiler_busy, monitor.note)
 
     def on_first_forward(runner: torch.nn.Module) -> None:
@@ -109,7 +107,7 @@ def attach_to_model(finder: StepFinder, device: torch.device, detail: bool, runn
 
 def set_too_late(before: Mapping[str, str], now: Mapping[str, str], device: torch.device) -> Iterator[str]:
     """A note for each variable that the script changed after torch had read it."""
-    for name in _READ_AT_START[device.type]:
+    for name in devices.named(device.type).read_at_start:
         if name in now and now[name] != before.get(name):
             yield (
                 f"The script set {name} after torch had started, to no effect on this rank. "

@@ -6,7 +6,6 @@ import contextlib
 import functools
 import gc
 import os
-import socket
 import sys
 import time
 import weakref
@@ -26,6 +25,7 @@ from orchestrator.memory.meters.meter import Meter, Reading
 from orchestrator.memory.meters.profiler import ProfilerMeter
 from orchestrator.memory.monitor import Monitor
 from orchestrator.record.beat import BeatWriter
+from orchestrator.record.event_types import Done
 from orchestrator.record.events import EventLog
 from orchestrator.record.folder import Manifest, Run, new_id
 from orchestrator.script.rank import attach_to_model
@@ -53,16 +53,13 @@ def recording(asked: str | torch.device, settings: Mapping[str, Any]) -> Iterato
         attempt = run.latest()
         attempt.mark("start")
         log, beat = EventLog(attempt.rank_file(0, "jsonl")), BeatWriter(attempt.rank_file(0, "beat"))
-        identity = {"host": socket.gethostname(), "pid": os.getpid(), "torch": torch.__version__}
-        log.append("start", **identity, meter=meter.name, **meter.describe())
         monitor = Monitor(meter, log, beat)
-        if note:
-            monitor.note(note)
+        monitor.announce(torch.__version__, note)
         try:
             with _following(monitor, spec, device) as finder:
                 yield finder
             monitor.close()
-            log.append("done")
+            log.write(Done())
             beat.finish("done")
         except BaseException as error:
             record_error(error, attempt, 0, log, beat, monitor, echo=False)

@@ -42,7 +42,7 @@ class Alert:
 def name(run: Run, group: Sequence[Run]) -> str:
     """What it trains, and what tells it from the other runs of its command."""
     configs = mask([schema.dump(each.spec) for each in (run, *group)])
-    label = "eager" if run.spec.script and run.manifest.is_baseline else labels(configs)[0]
+    label = "eager" if run.spec.job.has_late_twin and run.manifest.is_baseline else labels(configs)[0]
     return clean(f"{title(configs[0])[:60]} {label}")[:_LONGEST_NAME]
 
 

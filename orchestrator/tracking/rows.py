@@ -17,10 +17,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from orchestrator.record.event_types import Error, Steps, Unfinished
 from orchestrator.record.events import Event, EventReader
 from orchestrator.record.folder import Attempt, Run
 from orchestrator.record.result import Phase
-from orchestrator.record.series import Point, highest, optional
+from orchestrator.record.series import Point, highest, mean_of_all, optional
 
 Row = dict[str, Any]
 
@@ -54,7 +55,7 @@ class _Sample:
     def from_event(cls, event: Event) -> _Sample:
         point = Point.from_event(event)
         phases = {metric_name(name): Phase(int(p), int(end)) for name, (p, end) in event["phases"].items()}
-        position = 2 * point.step + (event["event"] == "unfinished")
+        position = 2 * point.step + (event["event"] == Unfinished.name)
         return cls(position, point, phases, optional(float, event.get("eval_loss")))
 
     def merged(self, later: _Sample) -> _Sample:
@@ -91,9 +92,9 @@ class _Tail:
     def _read(self) -> bool:
         events = list(itertools.islice(self._reader.new_events(), _EVENTS_AT_ONCE))
         for event in events:
-            self._died |= event["event"] == "error"
+            self._died |= event["event"] == Error.name
             # What follows a good run's last step is no step.
-            if event["event"] == "steps" or (event["event"] == "unfinished" and self._died):
+            if event["event"] == Steps.name or (event["event"] == Unfinished.name and self._died):
                 with contextlib.suppress(KeyError, TypeError, ValueError, AttributeError, OverflowError):
                     if (sample := _Sample.from_event(event)).position > self.position:
                         self._waiting.append((sample, time.monotonic()))
@@ -165,8 +166,8 @@ class Rows:
             "memory/worst/rank": max(peaks, key=peaks.__getitem__),
             "memory/spread/min_peak_bytes": min(peaks.values()),
             "memory/spread/median_peak_bytes": statistics.median_high(peaks.values()),
-            "train/loss": _mean(sample.point.loss for sample in samples.values()) if is_whole else None,
-            "train/eval_loss": _mean(sample.eval_loss for sample in samples.values()),
+            "train/loss": mean_of_all(sample.point.loss for sample in samples.values()) if is_whole else None,
+            "train/eval_loss": mean_of_all(sample.eval_loss for sample in samples.values()),
             "train/step_seconds": highest(*(sample.point.step_seconds for sample in samples.values())),
         }
 
@@ -190,9 +191,3 @@ def _highest(samples: Iterable[_Sample]) -> dict[str, Phase]:
         for name, phase in sample.phases.items():
             phases[name] = phase.raised_to(phases[name]) if name in phases else phase
     return phases
-
-
-def _mean(values: Iterable[float | None]) -> float | None:
-    listed = list(values)
-    known = [value for value in listed if value is not None]
-    return statistics.fmean(known) if len(known) == len(listed) else None

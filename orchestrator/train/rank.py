@@ -12,6 +12,7 @@ import torch.distributed as dist
 from orchestrator.memory.monitor import Monitor
 from orchestrator.processes import PATIENCE_SECONDS
 from orchestrator.recompute.plan import RecomputePlan
+from orchestrator.record.event_types import Ready
 from orchestrator.record.folder import Attempt
 from orchestrator.spec import Spec
 from orchestrator.train import compiling, loop, randomness
@@ -56,7 +57,7 @@ def run_workload(attempt: Attempt, rank: int, device: torch.device, monitor: Mon
     checkpoints = CheckpointFolder(run.checkpoint_dirs, training, extra_state, host_group)
     done = checkpoints.load_latest(run.last_step, monitor.note) if attempt.number > 1 else 0
     monitor.beat.step_done(done, 0, 0)
-    monitor.log.append("ready", from_step=done)
+    monitor.log.write(Ready(from_step=done))
     saver = Saver(checkpoints, training, monitor, run.last_step, (attempt.dir / "warning.json").exists)
     try:
         finished = loop.train(training, monitor, range(done + 1, run.last_step + 1), saver, take_step)

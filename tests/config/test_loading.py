@@ -1,6 +1,11 @@
 import json
+import re
 
 import pytest
+from hydra import version
+from hydra.core.config_store import ConfigStore
+from hydra.core.plugins import Plugins
+from omegaconf.basecontainer import BaseContainer
 
 from orchestrator.config import hardware, sources
 from orchestrator.config.cell import Invocation
@@ -201,3 +206,15 @@ def test_secrets_are_refused_and_not_echoed(monkeypatch):
 )
 def test_sizes(text, size):
     assert parse_bytes(text) == size
+
+
+def test_composing_leaves_hydra_and_omegaconf_as_they_were(monkeypatch):
+    def state():
+        return dict(BaseContainer._resolvers), dict(ConfigStore.instance().repo), version.getbase()
+
+    monkeypatch.setitem(BaseContainer._resolvers, "now", lambda *_: "the user's own")
+    Plugins.instance()  # Hydra's own plug-ins register their configs once, as they are imported
+    before = state()
+    (spec,) = specs("out='${now:%Y}/${hydra:runtime.choices.compile}'")
+    assert re.fullmatch(r"\d{4}/eager", spec.out)
+    assert state() == before

@@ -8,6 +8,8 @@ import statistics
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from orchestrator.analysis.attribution import of_rank
+from orchestrator.devices import device_of
 from orchestrator.record.digest import AttemptRecords, RankRecords
 from orchestrator.record.result import Finding, Result
 from orchestrator.record.series import Point
@@ -52,9 +54,10 @@ def growth(result: Result, records: AttemptRecords) -> Finding | None:
     return None
 
 
-def host_growth(records: AttemptRecords, of_tensors: Finding | None) -> Finding | None:
+def host_growth(result: Result, records: AttemptRecords) -> Finding | None:
     """On the CPU, tensors that leak are host memory too, and have their own finding."""
-    explained = (of_tensors.bytes or 0) if of_tensors and records.attempt.spec.device == "cpu" else 0
+    of_tensors = next((each for each in result.findings if each.kind == "growth"), None)
+    explained = (of_tensors.bytes or 0) if of_tensors and not device_of(records.attempt.spec).is_card else 0
     for rank, last, slope, alike in _growing(records, _HOST):
         if slope > 2 * explained:
             others = f" and {alike - 1} more" if alike > 1 else ""
@@ -128,7 +131,7 @@ def _slope(steps: Sequence[int], sizes: Sequence[int], evenness: float) -> float
 def _finding(
     result: Result, rank: RankRecords, last: Point, slope: float, measure: _Measure, alike: int
 ) -> Finding:
-    where = rank.field("attribution", "grows_in", str)
+    where = detail.grows_in if (detail := of_rank(rank)) else None
     others = f" and {alike - 1} more" if alike > 1 else ""
     text = (
         f"{measure.name} grows by {format_bytes(slope)} a step ({slope / (last.peak_bytes or 1):.2%} of the peak) "
@@ -150,8 +153,8 @@ def _outlook(result: Result, rank: RankRecords, last: Point, slope: float) -> st
         return "With memory.limit set, this would name the step at which it runs out."
     # What fills a card is reserved memory, beside what was on it before.
     room = result.capacity_bytes
-    if card := rank.field("start", "capacity_bytes", int):
-        room = min(room, card - (rank.field("start", "in_use_at_start_bytes", int) or 0))
+    if card := rank.start.capacity_bytes:
+        room = min(room, card - (rank.start.in_use_at_start_bytes or 0))
     recent = [point for point in rank.series.points[-_ENOUGH_POINTS:] if point.steps and not point.cold] or [
         last
     ]

@@ -10,13 +10,13 @@ from dataclasses import dataclass
 
 import torch
 
+from orchestrator import devices
 from orchestrator.kinds import KINDS
 from orchestrator.memory.attribution.holders import Claim, common_ancestor
 from orchestrator.memory.attribution.internals import storage_of
 from orchestrator.record.attribution import NO_MODULE, SMALL, Moment
 
 FLEETING = ("gradients", "communication")
-_CUDA_BLOCK = 512
 _SMALL_SHARE = 0.001
 
 
@@ -50,7 +50,7 @@ class Ledger:
                 continue
             if (block := blocks.get(key := id(storage))) is None:
                 size = storage.nbytes()
-                size += -size % _CUDA_BLOCK if self._device.type == "cuda" else 0
+                size += -size % devices.named(self._device.type).block_bytes
                 born = self.tick if claim.since is None else claim.since
                 blocks[key] = Block(claim.kind, claim.module, size, born)
                 if watch and key not in self._watchers:

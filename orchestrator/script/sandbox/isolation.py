@@ -20,14 +20,15 @@ from typing import Any
 
 import torch
 
+from orchestrator.devices import device_of
 from orchestrator.patches import Function, Patches
+from orchestrator.record.event_types import Output, parse
 from orchestrator.record.events import EventLog, EventReader
 from orchestrator.record.folder import Attempt, Run
 from orchestrator.script.sandbox import landlock
 from orchestrator.script.sandbox.overlay import WRITING_FLAGS, Overlay, is_within
 
 _SYSTEM = ("/dev", "/proc", "/sys")
-_CUDA_CACHES = ("~/.triton", "~/.nv")
 _CACHE_VARIABLES = (
     *("XDG_CACHE_HOME", "TORCH_HOME", "TORCH_EXTENSIONS_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"),
     *("TORCHINDUCTOR_CACHE_DIR", "HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE"),
@@ -54,7 +55,7 @@ def list_outputs(attempt: Attempt, rank: int, is_training: Callable[[], bool]) -
             is_cache = "__pycache__" in entry[0]
             if entry not in listed and not is_cache and not any(is_within(entry[0], f) for f in ignored):
                 listed.add(entry)
-                log.append("output", path=entry[0], training=entry[1], new=not os.path.lexists(path))
+                log.write(Output(path=entry[0], training=entry[1], new=not os.path.lexists(path)))
         return path
 
     def audit(event: str, arguments: tuple[Any, ...]) -> None:
@@ -106,13 +107,13 @@ def confine(
 def _outputs_of_arms(twin: Run) -> tuple[set[str], set[str]]:
     """What the real run made while it trained, and what it rewrote. Data that it prepared is neither."""
     events = [
-        event
+        parse(Output, event)
         for arm in twin.manifest.arm_ids
         for file in twin.dir.with_name(arm).glob("attempt-*/rank*.outputs")
         for event in EventReader(file).new_events()
     ]
-    new = {event["path"] for event in events if event["new"]}
-    written = {event["path"] for event in events if event["training"]}
+    new = {event.path for event in events if event.new}
+    written = {event.path for event in events if event.training}
     hidden = new & written
     for folder in sorted(filter(os.path.isdir, new - hidden), key=len, reverse=True):
         if all(os.path.join(folder, entry) in hidden for entry in os.listdir(folder)):
@@ -141,7 +142,7 @@ def _shared_folders(attempt: Attempt) -> Iterator[str]:
     """Devices, and the caches of downloads and kernels, unless the user works inside one."""
     yield from _SYSTEM
     caches = ["~/.cache", _inductor_cache(), *filter(None, map(os.environ.get, _CACHE_VARIABLES))]
-    caches += _CUDA_CACHES if attempt.spec.device == "cuda" else ()
+    caches += device_of(attempt.spec).caches
     for folder in map(os.path.realpath, map(os.path.expanduser, caches)):
         if not is_within(str(Path.cwd()), folder):
             yield folder

@@ -13,6 +13,15 @@ _TIMED_OUT = re.compile(
     r"|failed to pass monitoredBarrier|wait timeout after \d+ms, keys|timed out in blocking wait"
 )
 _OF_A_COLLECTIVE = re.compile(r"gloo|nccl", re.IGNORECASE)
+# For `explain`, in a wording's notation: all that other processes and launchers may say once one has died.
+CASUALTY = (
+    r"by (?:remote)? peer|broken pipe|timed out|timeout|nccl|gloo"
+    r"|dist(?:backend|network|store)error|childfailed"
+    r"|signalexception|process(?:exited|raised)|calledprocess|rendezvous"
+    r"|exited unexpectedly|eoferror|connection"
+    r"|actor(?:died|error|unavailable)|workercrashed|trainingfailed|raytaskerror|no executable batch size"
+    r"|brokenprocesspool|in (?:dataloader worker|replica|pin memory)|(?:cuda|cudnn) error|keyboardinterrupt"
+)
 
 
 def lost_peer(text: str) -> bool:
