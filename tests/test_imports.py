@@ -84,7 +84,7 @@ def test_no_modules_import_each_other_in_a_circle():
         for module, tree in trees.items()
     }
     del graph["orchestrator"]  # its imports are for type checkers
-    graphlib.TopologicalSorter(graph).prepare()
+    assert set(graphlib.TopologicalSorter(graph).static_order()) >= graph.keys()  # a CycleError names them
 
 
 def test_the_core_reaches_workloads_and_launchers_only_by_name():

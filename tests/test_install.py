@@ -47,6 +47,7 @@ def test_the_wheel_is_whole_and_runs_the_main_job(tmp_path):
     small = ["compile=aot_eager", "workload=gpt", "batch_size=2", "steps=3", "--json"]
     outcome = user.execute(python.with_name("orchestrator"), "run", *small)
     assert outcome.code == 0, outcome.stderr
-    assert outcome.run["vs_baseline"]["peak_ratio"] > 0
+    twin, compiled = outcome.runs
+    assert compiled["vs_baseline"]["peak_ratio"] == compiled["peak_bytes"] / twin["peak_bytes"] > 0
     log = (user.folder / "runs" / outcome.run["id"] / "attempt-1/node0.jsonl").read_text()
     assert os.fspath(packages) in log

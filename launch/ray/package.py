@@ -58,7 +58,7 @@ def working_files(root: Path, out: Path, spec: Spec) -> dict[str, Path]:
         largest = ", ".join(f"{name} ({format_bytes(size)})" for name, size in sizes.most_common(3))
         raise InputError(
             f"{root} holds {format_bytes(sizes.total())}, and Ray ships at most {format_bytes(MOST_BYTES)} zipped",
-            f"the largest are {largest}: list what the job does not need in .rayignore or launcher.exclude"
+            f"the largest are {largest}: list what the job does not need in .rayignore or launcher.exclude",
         )
     return files
 

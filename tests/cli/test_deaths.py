@@ -78,7 +78,8 @@ def test_the_verdict_names_the_rank_step_and_phase(deaths, fault, status, kind):
         [0],
     )
     assert (run["steps_done"], failure["host"]) == (2, socket.gethostname())
-    assert run["ranks"][1]["last_bytes"] > 0
+    dead = run["ranks"][1]
+    assert 0 < dead["last_bytes"] == pytest.approx(dead["resident_bytes"], rel=0.25)  # as forward began
 
 
 def test_every_outcome_of_a_sweep_is_reported_as_it_ends(deaths):

@@ -32,5 +32,10 @@ def test_the_small_form_runs_and_shows_what_it_is_named_for(site, name):
         eager, recomputed = (run["peak_bytes"] - run["resident_bytes"] for run in runs)
         assert recomputed < eager / 2
     else:
+        (twin,) = (run for run in runs if run["id"] == last["baseline_id"])
         assert last["compile_seconds"] > 0
-        assert last["vs_baseline"]["steady_peak_ratio"] > 0
+        assert (
+            last["vs_baseline"]["steady_peak_ratio"]
+            == last["steady_peak_bytes"] / twin["steady_peak_bytes"]
+            > 0
+        )

@@ -110,7 +110,7 @@ def test_ctrl_c_ends_every_rank_and_resume_repeats_no_finished_cell(site):
     command.send_signal(signal.SIGINT)
     outcome = site.finish(command)
     assert (outcome.code, [run["status"] for run in outcome.runs]) == (130, ["ok", "cancelled"])
-    assert outcome.run["peak_bytes"] > 0
+    assert 0 < outcome.run["peak_bytes"] == pytest.approx(outcome.runs[0]["peak_bytes"], rel=0.05)
     assert not site.processes()
 
     (site.folder / "tiny.py").write_text("raise SystemExit('edited after submission')")

@@ -168,7 +168,7 @@ def test_a_detached_array_runs_the_submitted_code_in_any_folder_and_compares(clu
         wait_for(lambda: "JobArrayTaskLimit" in (arm.status()["reason"] or ""), pause=1)
         result = arm.final()
         assert (result["status"], result["baseline_id"]) == ("ok", twin.run_id)
-        assert result["vs_baseline"]["peak_ratio"] > 0
+        assert result["vs_baseline"]["peak_ratio"] == result["peak_bytes"] / twin.final()["peak_bytes"] > 0
         assert (site.folder / "given").read_text().split() == ["0", "0"]
 
 

@@ -161,7 +161,9 @@ def test_the_next_lines_digits_do_not_join_a_number():
 )
 def test_never_crashes(pieces):
     diagnosis = diagnose_bytes(b"\n" + b"".join(pieces))
-    assert json.loads(json.dumps(dataclasses.asdict(diagnosis)))["advice"]
+    document = json.loads(json.dumps(dataclasses.asdict(diagnosis)))
+    assert document["advice"].endswith(".") and document == dataclasses.asdict(diagnosis)
+    assert diagnosis.oom == (diagnosis.kind in ("device", "host", "shared_memory"))
 
 
 @seeded

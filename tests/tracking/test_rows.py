@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from orchestrator.record.events import EventLog
+from orchestrator.record.events import EventLog, EventReader
 from orchestrator.tracking import rows as rows_module
 from orchestrator.tracking.rows import Rows, records_in_a_row
 from tests.records import MIB, FakeRank, finish_run, make_runs
@@ -51,7 +51,9 @@ def test_a_row_holds_every_rank_and_the_worst(run):
         "train/loss": pytest.approx(2 / 3 + 0.5),
     }
     assert {name: rows[3][name] for name in expected} == expected
-    assert rows[3]["train/step_seconds"] > 0
+    logs = [EventReader(run.latest().rank_file(rank, "jsonl")).new_events() for rank in (0, 1)]
+    seconds = [event["step_seconds"] for log in logs for event in log if event.get("step") == 3]
+    assert rows[3]["train/step_seconds"] == max(seconds) > 0
     assert "memory/worst/reserved_peak_bytes" not in rows[3]
 
 

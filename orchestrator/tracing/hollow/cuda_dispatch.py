@@ -7,11 +7,11 @@ import functools
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
 
+from orchestrator.patches import Patches
 from orchestrator.tracing.card.properties import Card
 from orchestrator.tracing.hollow import internals
 from orchestrator.units import round_up
@@ -48,9 +48,10 @@ def like_cuda(card: Card) -> Iterator[None]:
     with (
         internals.replaced_kernels(internals.COMPOSITE, composites),
         internals.replaced_kernels("AutocastCPU", _autocast_kernels()),
-        mock.patch.object(torch.autocast, "__init__", on_this_device),
         _without_onednn(),
+        Patches() as patches,
     ):
+        patches.replace(torch.autocast, "__init__", on_this_device)
         yield
 
 

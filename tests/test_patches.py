@@ -1,0 +1,149 @@
+"""One class changes other libraries and can undo it. These tests fail when a library changes under a patch."""
+
+import ast
+import inspect
+import pkgutil
+import sys
+
+import pytest
+
+from orchestrator.patches import Patches
+from orchestrator.paths import package_dirs
+
+# What we wrap or replace outside the standard library, with the arguments that it requires by position.
+# None stands for a function in C++ that does not tell.
+PATCHED = {
+    "torch:save": "obj f",
+    "torch:load": "f",
+    "torch:compile": "",
+    "torch.serialization:save": "obj f",
+    "torch.serialization:load": "f",
+    "torch:autocast.__init__": "self device_type",
+    "torch.autograd:backward": "tensors",
+    "torch.jit:save": "m f",
+    "torch.jit:load": "f",
+    "torch.jit:RecursiveScriptModule.save": "self f",
+    "torch.onnx:export": "model",
+    "torch.multiprocessing:spawn": "fn",
+    "torch.multiprocessing:start_processes": "fn",
+    "torch:Tensor.tolist": None,
+    "torch:Tensor.numpy": None,
+    "torch:Tensor.__repr__": "self",
+    "torch:UntypedStorage.size": "self",
+    "torch:UntypedStorage.resize_": None,
+    "torch:UntypedStorage.from_file": None,
+    "torch:_C._cuda_memoryStats": None,
+    "torch:_C._cuda_resetPeakMemoryStats": None,
+    "torch:_C._accelerator_getDeviceStats": None,
+    "torch:_C._accelerator_resetPeakStats": None,
+    "torch:_C._dynamo.guards._empty_strided_cpu": None,
+    "torch.nn:Module.__call__": "self",
+    "torch.nn.parallel:DistributedDataParallel.__init__": "self module",
+    "torch.nn.parallel:DistributedDataParallel._pre_forward": "self",
+    "torch.optim:Optimizer.__init__": "self params defaults",
+    "torch.amp:GradScaler.scale": "self outputs",
+    "torch.amp:GradScaler.step": "self optimizer",
+    "torch.utils.data.dataloader:_BaseDataLoaderIter.__next__": "self",
+    "torch.distributed:ProcessGroup._start_coalescing": None,
+    "torch.distributed:ProcessGroup._end_coalescing": None,
+    "torch.distributed.distributed_c10d:rendezvous": "url",
+    "torch.distributed.distributed_c10d:_new_process_group_helper": (
+        "group_size group_rank global_ranks_in_group backend store group_name"
+    ),
+    "torch._inductor.compile_fx:fx_codegen_and_compile": "gm example_inputs inputs_to_check",
+    "torch._inductor.async_compile:AsyncCompile.cpp_pybinding": "self argtypes source_code",
+    "torch._inductor.cpp_builder:is_gcc": "",
+    "torch._inductor.cpp_builder:is_clang": "",
+    "torch._inductor.cpp_builder:is_msvc_cl": "",
+    "torch._inductor.codegen.cpp:CppScheduling.ready_to_flush": "self",
+    "torch._inductor.runtime.triton_heuristics:CachingAutotuner.bench": "self launcher",
+    "torch._inductor.runtime.triton_heuristics:CachingAutotuner.run": "self",
+    "triton.compiler.code_generator:CodeGenerator.visit_compound_statement": "self stmts",
+    "safetensors:serialize_file": "tensor_dict filename",
+    "safetensors.torch:save_file": "tensors filename",
+    "safetensors.torch:safe_open": "filename framework",
+    "wandb:init": "",
+}
+
+
+def source_nodes():
+    for folder in package_dirs().values():
+        for path in folder.rglob("*.py"):
+            yield from ((path.name, node) for node in ast.walk(ast.parse(path.read_text())))
+
+
+def required_arguments(function):
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:
+        return None
+    by_position = (each for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD)
+    return " ".join(each.name for each in by_position if each.default is each.empty)
+
+
+def test_what_we_patch_is_there_and_takes_the_same_arguments():
+    assert {name: required_arguments(pkgutil.resolve_name(name)) for name in PATCHED} == PATCHED
+
+
+def test_each_attribute_that_a_patch_names_is_listed():
+    named = {
+        node.args[1].value
+        for _, node in source_nodes()
+        if isinstance(node, ast.Call)
+        and ast.unparse(node.func).lower().endswith(("patches.wrap", "patches.replace", "patches().wrap"))
+        and isinstance(node.args[1], ast.Constant)
+    }
+    listed = {name.replace(":", ".").rpartition(".")[2] for name in PATCHED}
+    assert named - listed == {"version_base"}  # no function; test_loading.py covers it
+
+
+def test_nothing_else_changes_torch():
+    def is_of_torch(node):
+        text = ast.unparse(node)
+        return text.startswith(("torch.", "dist.", "nn.")) and not text.startswith("torch.backends.")
+
+    wrong = [
+        f"{file}:{node.lineno}"
+        for file, node in source_nodes()
+        if (isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and is_of_torch(node))
+        or (isinstance(node, ast.Call) and ast.unparse(node.func) == "setattr" and is_of_torch(node.args[0]))
+        or (isinstance(node, ast.Import | ast.ImportFrom) and "unittest" in ast.unparse(node))
+    ]
+    assert wrong == []
+
+
+def test_closing_puts_back_own_inherited_static_and_added_attributes():
+    class Base:
+        def inherited(self):
+            return 1
+
+    class Child(Base):
+        static = staticmethod(len)
+
+    before, mapping = dict(vars(Child)), {"kept": 1}
+    with Patches() as patches:
+        for _ in range(2):
+            patches.wrap(Child, "inherited", lambda original: lambda self: original(self) + 1)
+        patches.replace(Child, "static", None)
+        patches.add(Child, "added", 5)
+        patches.set_item(mapping, "kept", 2)
+        patches.set_item(mapping, "new", 3)
+        assert (Child().inherited(), Child.static, Child.added) == (3, None, 5)
+        assert mapping == {"kept": 2, "new": 3}
+    assert (dict(vars(Child)), mapping) == (before, {"kept": 1})
+
+
+def test_replacing_what_a_library_has_dropped_is_an_error():
+    with pytest.raises(AttributeError, match="dropped"):
+        Patches().replace(sys, "dropped", None)
+
+
+def test_a_module_is_patched_when_it_is_imported_and_restored_after(tmp_path, monkeypatch):
+    (tmp_path / "late_library.py").write_text("value = 1")
+    monkeypatch.syspath_prepend(tmp_path)
+    finders = list(sys.meta_path)
+    with Patches() as patches:
+        patches.after_import("late_library", lambda module: patches.replace(module, "value", 2))
+        assert "late_library" not in sys.modules
+        assert pkgutil.resolve_name("late_library:value") == 2
+    assert (sys.modules.pop("late_library").value, sys.meta_path) == (1, finders)
