@@ -81,7 +81,7 @@ def test_a_spike_shows_in_its_rank_and_phase_alone_and_four_ranks_make_one_folde
     assert set(run["ranks"][0]["phases"]) == STEP_PHASES | {"setup", "eval", "checkpoint"}
     assert "TF32 exists only on CUDA" in run["notes"][0]
     assert [path.name for path in (site.folder / "runs").iterdir()] == [run["id"]]
-    assert len(list((site.folder / "cache/orchestrator").glob("*.so"))) == 1
+    assert len(list((site.folder / "cache/orchestrator").rglob("*.so"))) == 1
 
 
 def test_without_a_compiler_the_profiler_measures_and_says_so(site):
