@@ -110,7 +110,7 @@ def test_a_detached_sweep_queues_for_gpus_and_comes_back_after_it_has_ended(clus
 
     wait_for(one_runs_and_one_waits, 300, pause=2)
     user.gate.touch()
-    wait_for(lambda: not cluster.processes("ray_driver"), 300, pause=1)
+    wait_for(lambda: not cluster.processes("launch.ray.driver"), 300, pause=1)
 
     one, two = user("status", "--json").runs
     assert (one["status"], two["status"], two["steps_done"]) == ("ok", "ok", 6)
@@ -232,7 +232,7 @@ def test_a_released_run_whose_cluster_is_gone_is_cancelled_and_resumes_on_anothe
 def test_a_job_may_wait_for_an_autoscaler_and_a_killed_driver_ends_it(cluster, user):
     run = user(*RAY, "--detach", *TINY, "launcher.nodes=4", "launcher.wait_for_autoscaler=true").run
     assert until(user, run, lambda result: "for new nodes" in (result["reason"] or ""))["status"] == "queued"
-    (driver,) = cluster.processes("ray_driver", run["id"])
+    (driver,) = cluster.processes("launch.ray.driver", run["id"])
     cluster.kill(driver)
     result = until(user, run, has_ended)
     assert result["status"] == "killed"

@@ -74,7 +74,7 @@ def main(folders):
     import torch.distributed.fsdp
     import torch.distributed.optim  # noqa: F401
 
-    from orchestrator.node.rank import run_rank
+    from orchestrator.node import keeper
     from orchestrator.record.folder import Run
 
     gc.freeze()
@@ -89,7 +89,9 @@ def main(folders):
                 place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": world_size, "MASTER_PORT": port}
                 os.environ.update({name: str(value) for name, value in place.items()})
                 os.environ.update(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
-                run_rank(attempt, rank)
+                sys.argv[1:] = [str(attempt.dir)]
+                keeper.main()
+                os._exit(0)
         for child in children:
             os.waitpid(child, 0)
         attempt.end()

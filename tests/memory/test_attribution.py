@@ -105,8 +105,10 @@ def test_the_peak_in_backward_holds_only_what_was_still_saved(results):
     peak = attribution_of(results["recompute"]).peak
     assert peak.phase == "backward"
     assert peak.during == "2.activation"
-    assert peak.kinds["activations"] == pytest.approx(1.5 * WIDE, abs=64)  # its input, and two blocks' inputs
-    assert attribution_of(results["recompute"]).phases["forward"].kinds["activations"] < WIDE
+    # Its own input and the three blocks' inputs, of which the first is the batch, as in eager.
+    assert peak.kinds["activations"] == pytest.approx(1.75 * WIDE, abs=64)
+    after_forward = attribution_of(results["recompute"]).phases["forward"]
+    assert after_forward.kinds["activations"] == pytest.approx(WIDE, abs=64)  # those inputs, and the output
 
 
 def test_a_spike_in_forward_is_placed(results):
