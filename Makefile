@@ -7,7 +7,7 @@ WORKERS ?= 3
 DEBIAN_PACKAGES := g++ procps slurmctld slurmd slurm-client slurmdbd munge mariadb-server tini iproute2 \
 	chromium dataset-fashion-mnist
 
-.PHONY: run test lint types system-packages test-gpu test-old-torch faults benchmarks
+.PHONY: run test test-quick lint types system-packages test-gpu test-old-torch faults benchmarks
 
 run: $(VENV)/.installed
 	$(BIN)/orchestrator run compile=inductor
@@ -15,6 +15,9 @@ run: $(VENV)/.installed
 test:
 	@$(MAKE) --no-print-directory -j2 system-packages lint types
 	$(BIN)/pytest -n $(WORKERS) --dist loadfile $(PYTEST_ARGS)
+
+test-quick: $(VENV)/.installed-dev
+	$(BIN)/pytest -n 2 --dist loadfile -q -rf --quick -m 'not slow' $(PYTEST_ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -1,11 +1,36 @@
 import os
+import sys
+import threading
+from pathlib import Path
 
+import hypothesis
 import pytest
 
 from tests.harness import Site
 
 # Before any test imports torch: kernels take scratch for each thread, and workers share the cores.
 os.environ["OMP_NUM_THREADS"] = "1"
+
+hypothesis.settings.register_profile("repeatable", derandomize=True, database=None, deadline=None)
+hypothesis.settings.load_profile("repeatable")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="skip each test that starts a job or a cluster")
+
+
+def pytest_configure(config):
+    if config.getoption("quick"):
+        sys.addaudithook(_skip_at_a_slow_start)
+
+
+def _skip_at_a_slow_start(event, arguments):
+    """Time goes to jobs, clusters and predictions, and each begins with one of these programs."""
+    is_in_test = event == "subprocess.Popen" and os.environ.get("PYTEST_CURRENT_TEST")
+    if is_in_test and threading.current_thread() is threading.main_thread():
+        program = Path(os.fsdecode(arguments[0]))
+        if program.parent == Site.bin_dir or program.name == "unshare":
+            pytest.skip(f"it starts {program.name}")
 
 
 @pytest.fixture

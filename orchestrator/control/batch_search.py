@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 _BLIND_GROWTH = 4
 _NEAR, _MOST_FRAGMENTS = 0.03, 1.5
+_SCALAR_BYTES = 64
 
 
 @dataclass
@@ -18,6 +19,8 @@ class BatchSearch:
     predicted: int | None = None
     predicted_slope: int | None = None
     capacity: int | None = None
+    predicted_peak: int | None = None
+    """At the size `first`."""
     has_fragments: bool = False
     """Then a run dies before its peak reaches the capacity. Only the prediction knows by how much."""
     _peaks: dict[int, Mapping[str, int]] = field(default_factory=dict)
@@ -78,7 +81,7 @@ class BatchSearch:
         if low < predicted < high:
             return predicted
         if not self._failed:
-            return min(self.most, low + (1 if low == predicted else max(stride - 1, low - predicted)))
+            return min(self.most, low + (1 if low == predicted else max(stride - 1, 2 * (low - predicted))))
         if high <= predicted and (size := high - max(stride, predicted - high)) > low:
             return size
         return (low + high) // 2
@@ -98,7 +101,9 @@ class BatchSearch:
             ]
             return size + min(reach) if reach else None
         peak = max(peaks.values())
-        if self.predicted and self.predicted_slope:
+        # A wrong line often passes near one point, and a predicted size that then dies is a trial lost.
+        is_exact = self.predicted_peak is not None and abs(peak - self.predicted_peak) <= _SCALAR_BYTES
+        if is_exact and self.predicted and self.predicted_slope and self.predicted < self.high:
             by_prediction = size + (self.capacity - peak) // self.predicted_slope
             if abs(by_prediction - self.predicted) <= 1:
                 return self.predicted

@@ -64,7 +64,11 @@ class _Search:
         # Somewhat below the prediction: a trial that runs tells more than one that dies.
         predicted = plan.max_batch_size // unit
         first, on_card = max(2, predicted * 3 // 4), device_of(cell.spec).is_card
-        return cls(cell, unit, BatchSearch(first, most, predicted, plan.example_bytes, has_fragments=on_card))
+        peak = plan.example_bytes and plan.allocated_bytes + (first - size) * plan.example_bytes
+        sizes = BatchSearch(
+            first, most, predicted, plan.example_bytes, predicted_peak=peak, has_fragments=on_card
+        )
+        return cls(cell, unit, sizes)
 
     def next_size(self) -> int | None:
         return None if self.stopped_by else self.sizes.next_size()

@@ -29,7 +29,7 @@ from tests.explain.samples import (
 )
 
 LOG = steps(1, 2) + TRACEBACK
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
+seeded = settings(max_examples=200)
 PREFIXES = {
     "[rank7]: ": 7,
     "[default1]:[rank7]: ": 7,

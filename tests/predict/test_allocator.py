@@ -88,7 +88,7 @@ def test_streams_share_no_block_until_the_cache_is_released():
 
 
 @pytest.mark.parametrize("cls", [CachingAllocator, ExpandableAllocator])
-@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@settings(max_examples=60)
 @given(st.lists(st.tuples(st.integers(1, 40 * MIB), st.booleans()), max_size=40), st.randoms())
 def test_no_byte_is_lost_or_made(cls, requests, random):
     allocator, live = cls(limit=0), {}

@@ -1,11 +1,11 @@
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from orchestrator.control.batch_search import BatchSearch
 
 CAPACITY = 10**9
-seeded = settings(max_examples=300, deadline=None, derandomize=True, database=None)
+seeded = settings(max_examples=300)
 
 
 def tried(search, peak_of, capacity=CAPACITY, told=CAPACITY):
@@ -33,14 +33,19 @@ def test_linear_memory_takes_at_most_four_trials_without_a_prediction(constant, 
 @given(
     st.integers(0, CAPACITY // 2), st.integers(100, CAPACITY // 100), st.floats(0.5, 1.3), st.floats(0.8, 1.2)
 )
+@example(constant=0, slope=4982872, miss=1.046875, tilt=0.8125)
+@example(constant=32_400_000, slope=1_100_000, miss=1.024, tilt=0.9091)
 def test_and_with_a_prediction_that_is_wrong(constant, slope, miss, tilt):
     predicted = int((CAPACITY - constant) // slope * miss)
-    search = BatchSearch(predicted * 3 // 4, 2**24, predicted, int(slope * tilt))
+    first, predicted_slope = predicted * 3 // 4, int(slope * tilt)
+    peak = CAPACITY - (predicted - first) * predicted_slope
+    search = BatchSearch(first, 2**24, predicted, predicted_slope, predicted_peak=peak)
     assert len(tried(search, lambda size: constant + slope * size)) <= 4
 
 
 def test_a_prediction_that_the_first_trial_bears_out_is_tried_next():
-    assert tried(BatchSearch(675, 2**24, 900, 10**6), lambda size: 10**8 + 10**6 * size) == [675, 900, 901]
+    search = BatchSearch(675, 2**24, 900, 10**6, predicted_peak=775 * 10**6)
+    assert tried(search, lambda size: 10**8 + 10**6 * size) == [675, 900, 901]
 
 
 @pytest.mark.parametrize(
@@ -75,6 +80,7 @@ def test_a_near_miss_on_a_card_takes_at_most_five_trials(answer):
 
 @seeded
 @given(st.integers(1, 400), st.integers(4, 300), st.integers(10**5, 10**7))
+@example(answer=320, predicted=115, slope=9844782)
 def test_any_miss_on_a_card_is_still_searched_exactly(answer, predicted, slope):
     search = BatchSearch(predicted * 3 // 4, 2**24, predicted, slope, has_fragments=True)
     assert len(tried(search, lambda size: 2 * 10**6 * size, capacity=2 * 10**6 * answer)) <= 18

@@ -82,7 +82,7 @@ def test_ranks_that_are_nearly_together_share_a_row(run, monkeypatch):
     assert (row["step"], row["memory/rank0/peak_bytes"], row["memory/rank1/peak_bytes"]) == (141, 7, 9)
 
 
-@settings(max_examples=25, deadline=None, database=None)
+@settings(max_examples=25)
 @given(st.lists(st.sampled_from([0, 1, 2, "send", "restart"]), max_size=40))
 def test_each_point_goes_out_once_however_ranks_lag_and_senders_restart(moves):
     with tempfile.TemporaryDirectory() as folder:
