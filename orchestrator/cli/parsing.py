@@ -4,20 +4,43 @@ from __future__ import annotations
 
 import argparse
 import math
+import os
 from collections.abc import Sequence
 from typing import NoReturn
 
 from orchestrator.errors import suggest
 
 _RUN = "an id, a unique prefix of one, a run folder or a folder of runs"
-_EXAMPLES = """examples:
-  orchestrator run compile=inductor                    train, and compare with eager
-  orchestrator run -m compile=eager,inductor batch_size=16,64
-  orchestrator run -- train.py --epochs 1              your own script, unchanged
-  orchestrator plan workload=resnet50 gpu=a100_40gb batch_size=256
-  orchestrator explain slurm-8120.out
+_TAKE_A_SCRIPT = ("run", "plan", "size", "fit", "resume")
+_OVERVIEW = """examples:
+  orchestrator plan gpu=a100_40gb -- train.py --batch 64     will it fit?
+  orchestrator run launcher=slurm -- train.py --batch 64     run it
+  orchestrator explain k3f9qa2m                              why did it die?
+  orchestrator run --help                                    each command has examples of its own
+
+completion in bash and zsh:
+  eval "$(register-python-argcomplete orchestrator)"
 
 exit codes: 0 done, 1 failed, 2 bad usage or input, 3 out of memory, 4 over --max-ratio"""
+_EXAMPLES = {
+    "run": (
+        "-- train.py --epochs 1",
+        "launcher=slurm launcher.nodes=2 launcher.gpus_per_node=8 -- train.py",
+        "-m workload=gpt compile=eager,inductor batch_size=16,64",
+    ),
+    "plan": ("gpu=a100_40gb -- train.py --batch 64", "workload=resnet50 gpu=a100_40gb batch_size=256"),
+    "size": ("gpu=h100_80gb --max-gpus 16 -- train.py", "workload=gpt workload.size=7b gpu=a100_80gb"),
+    "fit": ("-- train.py --batch '${batch_per_rank}'", "workload=gpt memory.limit=128MiB"),
+    "compare": ("--html report.html", "k3f9qa2m --baseline b9sbrx86 --max-ratio 1.1"),
+    "explain": ("k3f9qa2m", "slurm-8120.out"),
+    "status": ("", "k3f9qa2m --json"),
+    "logs": ("k3f9qa2m --rank 0 --follow",),
+    "cancel": ("k3f9qa2m",),
+    "resume": ("k3f9qa2m", "k3f9qa2m launcher.time=12h", "k3f9qa2m -- train.py --batch 32"),
+    "export": ("k3f9qa2m --to my_model",),
+    "sync": ("", "k3f9qa2m --workspace"),
+    "doctor": ("", "launcher=slurm launcher.partition=gpu launcher.gpus_per_node=4"),
+}
 
 
 class _Version(argparse.Action):
@@ -30,6 +53,10 @@ class _Version(argparse.Action):
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
     parser, commands = _parsers()
+    if "_ARGCOMPLETE" in os.environ:  # the shell asks what may come next
+        from orchestrator.cli.completion import complete
+
+        complete(parser, commands)
     if not argv or argv[0] not in commands:
         if argv and not argv[0].startswith("-"):
             parser.error(f"no command {argv[0]}; {suggest(argv[0], commands)}")
@@ -38,7 +65,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         parser.exit(2)
     command, rest = commands[argv[0]], list(argv[1:])
     script: list[str] = []
-    if "--" in rest and argv[0] in ("run", "plan", "fit", "resume"):
+    if "--" in rest and argv[0] in _TAKE_A_SCRIPT:
         rest, script = rest[: rest.index("--")], rest[rest.index("--") + 1 :]
         if not script:
             command.error("nothing follows --; name a script, or -m and a module")
@@ -49,7 +76,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     parser = argparse.ArgumentParser(
         prog="orchestrator",
         description="Launch PyTorch training, and know its memory on every rank.",
-        epilog=_EXAMPLES,
+        epilog=_OVERVIEW,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version")
@@ -57,22 +84,29 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
 
     def add(name: str, summary: str, runs: str | None = None) -> argparse.ArgumentParser:
         command = subparsers.add_parser(
-            name, help=summary, description=summary.capitalize() + ".", allow_abbrev=False
+            name,
+            help=summary,
+            description=f"{summary[0].upper()}{summary[1:]}.",
+            epilog="\n  ".join(
+                ["examples:", *(f"orchestrator {name} {each}".strip() for each in _EXAMPLES[name])]
+            ),
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
         )
         command.add_argument("--json", action="store_true", help="print one JSON document on stdout")
         if runs:
             command.add_argument("runs", metavar="RUN", nargs=1 if runs == "1" else runs, help=_RUN)
-            command.add_argument(
-                "--out", default="runs", metavar="DIR", help="where ids are looked up (runs)"
-            )
+            _with_out(command)
         return command
 
-    run = _with_config(add("run", "train on every rank, beside an eager twin"))
+    run = _with_config(add("run", "run your script or a workload, and measure every rank"))
     run.add_argument("--detach", action="store_true", help="return once the runs are queued")
     run.add_argument("--dry-run", action="store_true", help="print what would be sent, and stop")
     plan = _with_config(add("plan", "predict the peak and whether it fits; no GPU needed"))
     plan.add_argument("--steps", type=int, metavar="N", help="follow the job for so many steps (3)")
     plan.add_argument("--on-card", action="store_true", help="run one rank on this machine's real card")
+    size = _with_config(add("size", "predict how many cards a job needs, and in which layout"))
+    size.add_argument("--max-gpus", type=int, metavar="N", help="consider no more cards than this")
     fit = _with_config(add("fit", "find the largest batch, by real trials"))
     fit.add_argument("--max-batch", type=int, metavar="N", help="try no batch above this")
     compare = add("compare", "set runs beside their baselines", "*")
@@ -85,7 +119,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         )
     explain = add("explain", "say why a run, or the job behind any log, died")
     explain.add_argument("source", metavar="RUN | LOG | -", help="a run, a log file, or - for stdin")
-    explain.add_argument("--out", default="runs", metavar="DIR", help="where ids are looked up (runs)")
+    _with_out(explain)
     explain.add_argument(
         "--fixes", action="store_true", help="predict what would fit; this imports the run's code"
     )
@@ -104,10 +138,20 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         "-cd", "--config-dir", metavar="DIR", help="your configs, for an override that names one"
     )
     resume.add_argument("--detach", action="store_true", help="return once the runs are queued")
+    export = add("export", "write a run's trained weights to a folder")
+    export.add_argument("run", metavar="RUN", help="an id, a unique prefix of one or a run folder")
+    export.add_argument("--to", metavar="DIR", help="the folder to write")
+    _with_out(export)
     sync = add("sync", "deliver runs to wandb", "*")
     sync.add_argument("--workspace", action="store_true", help="also save a view of the memory charts")
     _with_config(add("doctor", "check this site, and say what to fix"))
+    for name in set(_TAKE_A_SCRIPT) - {"resume"}:
+        subparsers.choices[name].usage = f"orchestrator {name} [OPTION...] [OVERRIDE...] [-- SCRIPT ARG...]"
     return parser, dict(subparsers.choices)
+
+
+def _with_out(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--out", default="runs", metavar="DIR", help="where ids are looked up (runs)")
 
 
 def _with_config(command: argparse.ArgumentParser) -> argparse.ArgumentParser:
