@@ -31,8 +31,8 @@ KINDS = {
     "parameters": "parameters",
     "gradients": "gradients",
     "optimizer": "optimizer state",
-    "activations": "saved activations",
-    "communication": "communication buffers",
+    "activations": "activations",
+    "communication": "communication",
     "other": "other",
 }
 """The broad kinds, by their keys in a result and a plan, with their names for people."""

@@ -17,9 +17,9 @@ _NEIGHBOUR_SHARE = 0.05
 _DRIVER_SLACK = 32 * MIB
 
 _SHRINK = (
-    "Split the batch into smaller micro-batches (accumulate keeps the global batch), recompute activations "
-    "(recompute=optimal), use mixed precision (precision=bf16), or shard the optimizer and the model "
-    "(parallel=zero or fsdp)."
+    "Split the batch and accumulate gradients, recompute activations, use mixed precision, or shard the "
+    "optimizer and the model. In a workload, these are accumulate, recompute=optimal, precision=bf16 and "
+    "parallel=fsdp."
 )
 _SUMMARIES = {
     "device": "ran out of device memory",

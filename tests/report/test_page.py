@@ -115,7 +115,7 @@ def seen(tmp_path_factory):
 def test_it_draws_without_errors_or_network(seen):
     assert (seen["problems"], seen["fetched"]) == ([], [])
     assert seen["bars"] == 4 * 6
-    assert "saved activations" in seen["kinds"]
+    assert "activations" in seen["kinds"]
 
 
 def test_every_rank_is_drawn_with_the_baseline_the_limit_and_the_oom(seen):
