@@ -73,11 +73,11 @@ def warn(message: str) -> None:
     print(f"note: {message}", file=sys.stderr)
 
 
-def suggest(given: object, choices: Iterable[object]) -> str:
+def suggest(given: object, choices: Iterable[object], list_all: bool = False) -> str:
     """Name the nearest valid choices, and all of them when they are few."""
     names = sorted(set(map(str, choices)))
     nearest = difflib.get_close_matches(str(given), names, n=3, cutoff=0.6)
     hint = f"did you mean {' or '.join(nearest)}?" if nearest else ""
-    if nearest and len(names) > _MOST_CHOICES_LISTED:
+    if nearest and len(names) > _MOST_CHOICES_LISTED and not list_all:
         return hint
     return f"{hint} choose from {', '.join(names)}".strip()

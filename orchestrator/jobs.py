@@ -42,6 +42,21 @@ class ScriptJob(Job):
     can_plan_on_cpu = False
 
 
+@dataclass(frozen=True)
+class HydraJob:
+    """What the ranks of a Hydra app must agree on. Any script has one, since it may turn out to be such an app."""
+
+    started: str | None = None
+    """The time of submission, in the submitter's zone, for `${now:...}`."""
+    number: int | None = None
+    """Its place in the app's own sweep. This, `output_dir` and `config` come only from the plug-in."""
+    output_dir: str | None = None
+    config: dict[str, Any] | None = None
+    """Resolved, to show until a rank has recorded its own."""
+    shares_folder: bool = False
+    """Whether another run of its command may be given the same `hydra.run.dir`."""
+
+
 def choose(script: Sequence[str]) -> Job:
     return ScriptJob(tuple(script[: 2 if script[0] == "-m" else 1])) if script else Job()
 

@@ -12,7 +12,7 @@ from orchestrator.schema import Bytes, other_keys, setting
 
 _BESIDE_THE_WORK = (
     *("checkpoint", "wandb", "steps", "seed", "baseline", "baseline_steps", "check_plan", "on_oom"),
-    *("max_recoveries", "hang_timeout", "plan_timeout", "out"),
+    *("max_recoveries", "hang_timeout", "plan_timeout", "out", "name"),
 )
 
 
@@ -205,6 +205,7 @@ class Spec:
     on_oom: Literal["stop", "recover"] = setting("stop", "`recover` relaunches with the cheapest exact fix.")
     max_recoveries: int = setting(3, "How often `on_oom=recover` may relaunch.", least=1, most=20)
     hang_timeout: float = setting(600.0, "Seconds without progress on any rank that make a hang.", least=1)
+    name: str | None = setting(None, "The run's own label in tables, pages and wandb.")
     out: str = setting("runs", "The folder of run folders.")
     script: tuple[str, ...] = setting(
         (), "A script and its arguments: what follows `--` on the command line."

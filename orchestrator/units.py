@@ -34,6 +34,17 @@ def format_bytes(count: float | None) -> str:
     return f"{count:.0f} B"
 
 
+def format_rate(rate: float | None) -> str:
+    """Three digits, as in 12.5 or 1.25M."""
+    if rate is None:
+        return "-"
+    rounded = float(f"{rate:.3g}")
+    scale, suffix = next(
+        ((size, mark) for size, mark in ((1e9, "G"), (1e6, "M"), (1e3, "k")) if rounded >= size), (1, "")
+    )
+    return f"{rounded / scale:.3g}{suffix}"
+
+
 def format_seconds(seconds: float | None) -> str:
     if seconds is None:
         return "-"

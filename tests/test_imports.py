@@ -23,14 +23,14 @@ MAY_IMPORT = {
     "tracing": {"recompute", "parallel", "train", "script"},
     "recompute.planner": {"recompute", "tracing"},
     "predict": {"recompute", "record", "parallel", "train", "script", "tracing", "recompute.planner"},
-    "report": {"record", "analysis", "predict"},
+    "report": {"record", "analysis", "script", "predict"},
     "tracking": {"record", "analysis", "report"},
     "launch.torchrun": {"record"},
     "node": {"record", "analysis", "memory", "train", "script", "predict", "tracking", "launch.torchrun"},
     "config": {"parallel", "train", "script"},
     "control": {"record", "analysis", "script", "predict", "report", "tracking", "node", "config"},
     "launch": {"record", "analysis", "node", "config", "control"},
-    "cli": {"explain", "record", "analysis", "predict", "report", "tracking", "config", "control"},
+    "cli": {"explain", "record", "analysis", "script", "predict", "report", "tracking", "config", "control"},
 }
 HEAVY = ("torch", "hydra", "omegaconf", "submitit", "ray", "wandb", "rich", "plotly")
 

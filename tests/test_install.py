@@ -11,7 +11,7 @@ from pathlib import Path
 from tests.harness import Site
 
 ROOT = Path(__file__).parents[1]
-SOURCES = ("orchestrator", "conf", "launch", "workloads")
+SOURCES = ("orchestrator", "conf", "launch", "workloads", "hydra_plugins")
 
 
 def test_the_wheel_is_whole_and_runs_the_main_job(tmp_path):
@@ -31,7 +31,7 @@ def test_the_wheel_is_whole_and_runs_the_main_job(tmp_path):
     (wheel,) = tmp_path.glob("*.whl")
     names = [name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name]
     assert {name.removeprefix("orchestrator/") for name in names} == expected
-    assert all(name.startswith("orchestrator/") for name in names)
+    assert all(name.startswith(("orchestrator/", "hydra_plugins/")) for name in names)
 
     # A plain path gives the new environment our dependencies, but not the checkout's editable install.
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "env"], check=True)

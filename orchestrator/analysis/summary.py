@@ -13,8 +13,9 @@ from orchestrator.analysis import findings
 from orchestrator.analysis.verdict import judge
 from orchestrator.errors import InputError
 from orchestrator.recompute.plan import RecomputePlan
+from orchestrator.record import snapshot
 from orchestrator.record.digest import AttemptRecords, RankRecords
-from orchestrator.record.event_types import Compile, Ready
+from orchestrator.record.event_types import Compile, Ready, ScriptConfig
 from orchestrator.record.files import read_json
 from orchestrator.record.folder import Ending, Run
 from orchestrator.record.result import AttemptResult, FixDict, Phase, Prediction, RankResult, Result
@@ -61,6 +62,7 @@ class RunRecords:
         ranks = _rank_results(alike)
         worst = max(ranks, key=lambda rank: rank.peak_bytes or 0, default=None)
         worst = worst if worst and worst.peak_bytes is not None else None
+        app, (commit, is_dirty) = _app(run, with_ranks), snapshot.git_state(run.code_dir)
         result = Result(
             id=run.id,
             dir=str(run.dir),
@@ -96,15 +98,27 @@ class RunRecords:
             device_name=_latest(start.device_name for start in starts),
             torch_version=_latest(start.torch for start in starts),
             meter=_latest(start.meter for start in starts),
+            output_dir=app.output_dir,
+            git_commit=commit,
+            git_dirty=is_dirty,
             failure=attempts[-1].failure,
             notes=_notes(list(self.attempts.values()), attempts),
             fixes=_fixes(latest),
             attempts=tuple(attempts),
             ranks=tuple(ranks),
-            config=secrets.mask(schema.dump(spec)),
+            config=secrets.mask(schema.dump(spec) | ({"script_config": app.config} if app.config else {})),
         )
         result = dataclasses.replace(result, prediction=_prediction(run, result))
         return findings.examine(result, with_ranks[-1] if with_ranks else latest)
+
+
+def _app(run: Run, attempts: Sequence[AttemptRecords]) -> ScriptConfig:
+    """As a rank last recorded it, or else as the plug-in submitted it."""
+    for records in reversed(attempts):
+        if 0 in records.ranks and records.ranks[0].events.has(ScriptConfig):
+            return records.ranks[0].events.latest(ScriptConfig)
+    job = run.manifest.hydra
+    return ScriptConfig(job.config or {}, None if run.manifest.stop_after else job.output_dir)
 
 
 def _attempt_result(records: AttemptRecords, ending: Ending | None) -> AttemptResult:

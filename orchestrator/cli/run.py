@@ -25,7 +25,7 @@ def main(arguments: argparse.Namespace) -> int:
     from orchestrator.control import creating, lifecycle, planning, submitting
 
     runs = creating.lay_out(cells)
-    for line in _shapes(runs):
+    for line in describe_shapes(runs):
         output.console(stderr=True).print(line, soft_wrap=True)
     if arguments.dry_run:
         texts = [request.describe() for request in lifecycle.prepare(runs, arguments.detach)]
@@ -75,7 +75,7 @@ def wait_and_report(
     return tested if tested == exit_codes.OVER_RATIO else code or tested
 
 
-def _shapes(runs: Sequence[Run]) -> list[str]:
+def describe_shapes(runs: Sequence[Run]) -> list[str]:
     """Shown before anything is sent, so that a GPU job never becomes a CPU job unnoticed."""
     counts: dict[str, int] = {}
     for run in runs:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from orchestrator.jobs import HydraJob
 from orchestrator.spec import Spec
 
 
@@ -24,3 +25,4 @@ class Cell:
 
     spec: Spec
     overrides: tuple[str, ...] = ()
+    hydra: HydraJob = HydraJob()

@@ -23,6 +23,7 @@ from orchestrator.config import sources
 from orchestrator.config.cell import Invocation
 from orchestrator.config.expansion import check_interpolations
 from orchestrator.errors import ConfigError, InputError, suggest
+from orchestrator.script.arguments import added_keys
 from orchestrator.spec import Spec
 
 MOST_CELLS = 10_000
@@ -49,7 +50,7 @@ def compose_all(invocation: Invocation, faults: list[str]) -> tuple[list[Compose
     """Every cell's config, and whether it is a sweep. A faulty override is reported and left out."""
     name = (invocation.config_name or sources.PRIMARY).removesuffix(".yaml")
     with sources.open_loader(invocation.config_dir, name) as loader:
-        composer = _Composer(loader, name, invocation.config_dir, faults)
+        composer = _Composer(loader, name, invocation, faults)
         overrides = composer.parse(invocation.overrides)
         # An experiment may bring its own sweep. The command line has the last word on each key.
         hydra = composer.base([each for each in overrides if not each.is_sweep_override()])[1]
@@ -63,7 +64,7 @@ def compose_all(invocation: Invocation, faults: list[str]) -> tuple[list[Compose
 def compose_onto(saved: dict[str, Any], invocation: Invocation, faults: list[str]) -> Composed:
     """A run's saved config with further overrides."""
     with sources.open_loader(invocation.config_dir, sources.PRIMARY) as loader:
-        composer = _Composer(loader, sources.PRIMARY, invocation.config_dir, faults)
+        composer = _Composer(loader, sources.PRIMARY, invocation, faults)
         overrides = composer.parse(invocation.overrides)
         for override in overrides:
             if override.is_sweep_override():
@@ -71,15 +72,15 @@ def compose_onto(saved: dict[str, Any], invocation: Invocation, faults: list[str
             elif override.key_or_group == "experiment":
                 faults.append(f"{override.input_line}: an experiment starts runs of its own; use `run`")
         (lines,) = _expand([each for each in overrides if not each.is_sweep_override()], False, faults)
-        return composer.compose(lines, _escaped(saved))
+        return composer.compose(lines, escaped(saved))
 
 
-def _escaped(value: Any) -> Any:
+def escaped(value: Any) -> Any:
     """What still looks like an interpolation in a saved config is text."""
     if isinstance(value, dict):
-        return {key: _escaped(item) for key, item in value.items()}
+        return {key: escaped(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_escaped(item) for item in value]
+        return [escaped(item) for item in value]
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
@@ -151,9 +152,9 @@ class _Composer:
     composition for each choice of groups."""
 
     def __init__(
-        self, loader: ConfigLoaderImpl, name: str, config_dir: str | None, faults: list[str]
+        self, loader: ConfigLoaderImpl, name: str, invocation: Invocation, faults: list[str]
     ) -> None:
-        self._loader, self._name, self._config_dir, self._faults = loader, name, config_dir, faults
+        self._loader, self._name, self._invocation, self._faults = loader, name, invocation, faults
         self._parser = OverridesParser.create(loader)
         self._parse_line = functools.cache(self._parser.parse_override)
         self._options = functools.cache(loader.get_group_options)
@@ -204,7 +205,9 @@ class _Composer:
             chosen = {each.key_or_group: each.value() for each in overrides if self._chooses(each)}
             base = _with_choices(saved, base, chosen)
             overrides = [each if self._chooses(each) else _setting(each) for each in overrides]
-        sources.warn_of_namesakes(self._config_dir, dict(hydra.runtime.choices))
+        # Beside a script, `conf/` is most likely that script's own.
+        if self._invocation.config_dir or not (self._invocation.script or (saved or {}).get("script")):
+            sources.warn_of_namesakes(self._invocation.config_dir, dict(hydra.runtime.choices))
         config = OmegaConf.create(base)
         OmegaConf.set_struct(config, True)
         for override in overrides:
@@ -258,6 +261,8 @@ class _Composer:
         ):
             override = copy.copy(override)
             override.type = OverrideType.FORCE_ADD  # these mappings are open, so no + is needed
+        if key.partition(".")[0] in added_keys():
+            override = _setting(override)  # it was the user's own key before it was ours
         try:
             ConfigLoaderImpl._apply_overrides_to_config([override], config)
         except HydraException as error:

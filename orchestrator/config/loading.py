@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import os
-import re
 from typing import Any, Literal
 
 from orchestrator import schema, secrets, withheld
@@ -12,6 +11,7 @@ from orchestrator.config import algoperf, checks, hardware
 from orchestrator.config.cell import Cell, Invocation
 from orchestrator.config.composing import Composed, compose_all, compose_onto
 from orchestrator.errors import ConfigError, Fault
+from orchestrator.script import arguments
 from orchestrator.spec import Spec
 
 Purpose = Literal["run", "plan", "fit"]
@@ -42,7 +42,11 @@ def load_changes(saved: Spec, invocation: Invocation) -> Cell:
 def _cells(composed: list[Composed], specs: list[Spec], faults: list[str]) -> list[Cell]:
     for each, spec in zip(composed, specs, strict=True):
         # From here on the masker knows them, also where a key of the user's own passed one on.
-        own = {key: value for key, value in each.config.items() if key not in schema.describe(Spec)[1]}
+        own = {
+            key: value
+            for key, value in each.config.items()
+            if key not in schema.describe(Spec)[1] or key in arguments.added_keys()
+        }
         secrets.mask(own, withheld.withhold)
         if faults:
             withheld.conceal(spec)
@@ -59,7 +63,9 @@ def _cells(composed: list[Composed], specs: list[Spec], faults: list[str]) -> li
 def _spec(composed: Composed, script: tuple[str, ...], purpose: Purpose, faults: list[str]) -> Spec:
     found: list[Fault] = []
     given = {line.lstrip("+~").partition("=")[0] for line in composed.overrides}
-    spec = schema.load_leniently(Spec, _with_script(composed, script), "", found)
+    config = _with_script(composed, script)
+    given = {key for key in given if key.partition(".")[0] in config}
+    spec = schema.load_leniently(Spec, config, "", found)
     flat = schema.flatten(schema.dump(spec))
     spec = spec.changed(
         {key: os.path.expanduser(flat[key]) for key in _PATHS if (flat[key] or "").startswith("~")}
@@ -81,14 +87,33 @@ def _spec(composed: Composed, script: tuple[str, ...], purpose: Purpose, faults:
 
 def _with_script(composed: Composed, script: tuple[str, ...]) -> dict[str, Any]:
     """Add the script. A top-level key of the user's own is allowed as something to interpolate."""
-    config = dict(composed.config)
-    own = {key: value for key, value in config.items() if key not in schema.describe(Spec)[1]}
-    used, values = set(composed.variables), schema.flatten(own)
-
-    def fill(match: re.Match[str]) -> str:
-        used.add(match[1].partition(".")[0])
-        return str(values.get(match[1], match[0]))
-
+    config, added = dict(composed.config), arguments.added_keys()
+    in_script = {name.partition(".")[0] for word in script for name in arguments.REFERENCE.findall(word)}
+    signs = {line.lstrip("+").partition("=")[0]: line.startswith("+") for line in composed.overrides}
+    own = {
+        key: value
+        for key, value in config.items()
+        if key in in_script | composed.variables
+        and (key not in schema.describe(Spec)[1] or _was_the_users(key, value, signs, key in in_script))
+    }
+    # At its default, nothing else would show that the user has set it.
+    said = {
+        key: value
+        for key, value in schema.flatten(config).items()
+        if key in signs and key in added and value == added[key]
+    }
     if script:
-        config["script"] = [re.sub(r"\$\{([\w.]+)\}", fill, argument) for argument in script]
-    return {key: value for key, value in config.items() if key not in own or key not in used}
+        config["script"] = arguments.filled(script, said | schema.flatten(own))
+    is_label = isinstance(own.get("name"), str)
+    return {key: value for key, value in config.items() if key not in own or (key == "name" and is_label)}
+
+
+def _was_the_users(key: str, value: Any, signs: dict[str, bool], is_in_script: bool) -> bool:
+    """Whether a key that we took after version 0.1 is set as a key of one's own was: with `+`, or in a file."""
+    added = arguments.added_keys()
+    if key not in added:
+        return False
+    pluses = [has_plus for name, has_plus in signs.items() if name.partition(".")[0] == key]
+    faults: list[Fault] = []
+    schema.load_leniently(Spec, {key: value}, "", faults)
+    return any(pluses) or bool(faults) or (is_in_script and not pluses and value != added[key])

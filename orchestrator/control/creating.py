@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
+import datetime
 import json
 import os
+import re
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,23 +16,32 @@ from typing import Any
 from orchestrator import processes, schema
 from orchestrator.analysis import store
 from orchestrator.config.cell import Cell
-from orchestrator.errors import InputError
+from orchestrator.errors import InputError, warn
 from orchestrator.interpreter import copy_runtime, needs_runtime
-from orchestrator.record import lookup, snapshot
+from orchestrator.record import app_configs, lookup, snapshot
 from orchestrator.record.folder import Manifest, Run, new_id
+from orchestrator.script import arguments
 from orchestrator.spec import Spec
 
 _NOT_IN_A_TWIN = ("compile", "recompute")
+_NAMES_CODE = re.compile(r"[A-Za-z_]\.[A-Za-z_]|conf|://")
 
 
-def lay_out(cells: Sequence[Cell]) -> list[Run]:
+def lay_out(cells: Sequence[Cell], group: str | None = None) -> list[Run]:
     """The runs of these cells, each twin before its arms. Nothing is written."""
-    group, now = new_id(), time.time()
+    group, now = group or new_id(), time.time()
+    started = datetime.datetime.fromtimestamp(now).astimezone().isoformat()
+    folders = collections.Counter(_named_output_folder(cell.spec) for cell in cells)
 
     def new_run(cell: Cell, **fields: Any) -> Run:
         run_id = new_id()
         folder = Path(os.path.expanduser(cell.spec.out)).resolve() / run_id
         manifest = Manifest(run_id, group, now, cell.spec, cell.overrides, str(Path.cwd()), str(folder))
+        if cell.spec.job.is_main_program:
+            shares_folder = folders[_named_output_folder(cell.spec)] > 1
+            fields["hydra"] = dataclasses.replace(
+                cell.hydra, started=cell.hydra.started or started, shares_folder=shares_folder
+            )
         return Run(folder, dataclasses.replace(manifest, **fields))
 
     requested = [new_run(cell, is_baseline=is_own_twin(cell.spec)) for cell in cells]
@@ -60,8 +72,9 @@ def lay_out(cells: Sequence[Cell]) -> list[Run]:
     return [_with(run, created=now + index * 1e-5) for index, run in enumerate(ordered.values())]
 
 
-def write_folders(runs: Sequence[Run]) -> None:
-    sources: dict[object, dict[Path, bytes]] = {}
+def write_folders(runs: Sequence[Run], code: snapshot.Sources | None = None) -> None:
+    """`code` was collected earlier, and stands for the files as they are now."""
+    sources: dict[object, snapshot.Sources] = {}
     for run in runs:
         spec = run.spec
         key = (
@@ -70,10 +83,12 @@ def write_folders(runs: Sequence[Run]) -> None:
             spec.recompute.cost,
             spec.optimizer.submission_path,
             spec.job.program,
+            tuple(word for word in spec.script if _NAMES_CODE.search(word)),
         )
         try:
             if key not in sources:
-                sources[key] = snapshot.collect(spec)
+                sources[key] = code or snapshot.collect(spec)
+            _warn_of_namesakes(spec, sources[key])
             snapshot.write(run.code_dir, sources[key])
             if needs_runtime(spec.launcher):
                 copy_runtime(run.runtime_dir)
@@ -99,8 +114,21 @@ def is_own_twin(spec: Spec) -> bool:
     )
 
 
+def _named_output_folder(spec: Spec) -> tuple[str, ...]:
+    words = arguments.command_line(spec) if "hydra.run.dir=" in str(spec.script) else []
+    return tuple(word for word in words if word.lstrip("+").startswith("hydra.run.dir="))
+
+
+def _warn_of_namesakes(spec: Spec, sources: snapshot.Sources) -> None:
+    """Early, by the app's files. Its rank 0 looks again, at the config that it has composed."""
+    if sources.configs and arguments.references(spec):
+        keys = set().union(*map(app_configs.top_level_keys, sources.configs.values()))
+        for warning in arguments.namesakes(spec, keys.__contains__):
+            warn(warning)
+
+
 def _key(spec: Spec) -> str:
-    return json.dumps(schema.dump(spec.twin()), sort_keys=True)
+    return json.dumps(schema.dump(dataclasses.replace(spec.twin(), name=None)), sort_keys=True)
 
 
 def _with(run: Run, **fields: Any) -> Run:

@@ -20,6 +20,7 @@ from orchestrator.node.watchdog import has_gone_silent
 from orchestrator.record import lookup
 from orchestrator.record.folder import Ending, Run
 from orchestrator.record.result import Result
+from orchestrator.record.snapshot import Sources
 
 _LOOK_SECONDS = 0.05
 _SECONDS_TO_CANCEL = 60.0
@@ -31,11 +32,16 @@ def prepare(runs: Sequence[Run], detach: bool) -> list[Request]:
     ]
 
 
-def start(runs: Sequence[Run], detach: bool, before_sending: Callable[[], None] | None = None) -> None:
+def start(
+    runs: Sequence[Run],
+    detach: bool,
+    before_sending: Callable[[], None] | None = None,
+    code: Sources | None = None,
+) -> None:
     """Make the folders of new runs and submit them. What the scheduler refuses leaves no folder."""
     requests = prepare(runs, detach)
     try:
-        creating.write_folders(runs)
+        creating.write_folders(runs, code)
         if before_sending:
             before_sending()
         _send(requests)

@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from orchestrator.control import creating, lifecycle, planning
 from orchestrator.control.launchers import by_launcher
 from orchestrator.record.folder import Run
+from orchestrator.record.snapshot import Sources
 
 
-def submit(runs: Sequence[Run], is_sweep: bool, detach: bool) -> None:
+def submit(runs: Sequence[Run], is_sweep: bool, detach: bool, code: Sources | None = None) -> None:
     """Raises PredictedOom, with nothing written, if one of them clearly cannot fit."""
     plans = planning.check(runs, is_sweep)
-    lifecycle.start(runs, detach, before_sending=lambda: planning.save(runs, plans))
+    lifecycle.start(runs, detach, before_sending=lambda: planning.save(runs, plans), code=code)
 
 
 def conclude(runs: Sequence[Run], is_sweep: bool) -> Run | None:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import json
 import typing
 from dataclasses import dataclass, field
 from types import UnionType
@@ -110,6 +111,31 @@ class Output(TypedEvent):
     path: str = ""
     training: bool = False
     new: bool = False
+
+
+@dataclass
+class ScriptConfig(TypedEvent):
+    """A Hydra app's resolved config, without secrets, from rank 0."""
+
+    name = "script_config"
+    config: dict[str, Any] = field(default_factory=dict)
+    output_dir: str | None = None
+
+
+@dataclass
+class Returned(TypedEvent):
+    """What a Hydra app's main function returned on rank 0."""
+
+    name = "returned"
+    text: str = "null"
+    """As JSON, in which NaN and infinities survive."""
+
+    @property
+    def value(self) -> Any:
+        try:
+            return json.loads(self.text)
+        except ValueError:
+            return self.text
 
 
 @dataclass

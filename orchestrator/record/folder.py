@@ -20,6 +20,7 @@ from typing import Any, Literal
 
 from orchestrator import schema
 from orchestrator.errors import ConfigError, InputError
+from orchestrator.jobs import HydraJob
 from orchestrator.record.files import read_json, write_json
 from orchestrator.spec import Spec
 
@@ -62,6 +63,7 @@ class Manifest:
     """Its folder in `checkpoint.dir`, where that is not named by its id."""
     earlier_checkpoint_dirs: tuple[str, ...] = ()
     """Read until it has a checkpoint of its own, and never written: they may be another run's."""
+    hydra: HydraJob = field(default_factory=HydraJob)
 
 
 @dataclass(frozen=True)

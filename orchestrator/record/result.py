@@ -175,6 +175,9 @@ class ConfigDict(TypedDict, total=False):
     hang_timeout: float
     out: str
     script: list[str]
+    name: str | None
+    script_config: dict[str, Any]
+    """A Hydra app's own, resolved."""
 
 
 @dataclass(frozen=True)
@@ -193,6 +196,9 @@ class Result:
     steps: int | None = None
     steps_done: int = 0
     step_seconds: float | None = None
+    examples_per_second: float | None = None
+    """A steady step's, over all ranks, divided by `step_seconds`."""
+    tokens_per_second: float | None = None
     compile_seconds: float | None = None
     graphs: int | None = None
     graph_breaks: int | None = None
@@ -213,6 +219,10 @@ class Result:
     device_name: str | None = None
     torch_version: str | None = None
     meter: str | None = None
+    output_dir: str | None = None
+    """A Hydra app's."""
+    git_commit: str | None = None
+    git_dirty: bool | None = None
     vs_baseline: Ratios | None = None
     failure: Failure | None = None
     findings: tuple[Finding, ...] = ()

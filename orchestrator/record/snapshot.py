@@ -1,6 +1,7 @@
 """The user's code as it was at submission.
 
-The files that a config names, and the local modules that they import, are copied into the run folder.
+The files that a config names, and the local modules that they import, are copied into the run folder. So are
+a Hydra app's configs, and the local modules that those name.
 Ranks run those copies under the originals' `__file__`, so paths built from it still lead somewhere.
 """
 
@@ -11,46 +12,101 @@ import importlib.abc
 import importlib.machinery
 import importlib.util
 import os
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import CodeType
+from typing import Any
 
+from orchestrator.errors import InputError, warn
+from orchestrator.record import app_configs, git
 from orchestrator.record.files import read_json, write_json
 from orchestrator.spec import Spec
 
-_INDEX = "index.json"
+_INDEX, _GIT = "index.json", "git.json"
 _MOST_FILES = 2000
+_DOTTED_NAME = re.compile(r"\b([A-Za-z_]\w*(?:\.\w+)+|[A-Za-z_]\w*(?=\.\$\{))(\.\$\{)?")
 
 
-def collect(spec: Spec) -> dict[Path, bytes]:
-    """The source of every local file that this spec would run."""
+class Sources(dict[Path, bytes]):
+    """Python files by their paths."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.configs: dict[Path, dict[Path, bytes]] = {}
+        """A Hydra app's config folders, each with its files."""
+        self.git: dict[str, Any] = {}
+
+
+def collect(spec: Spec, search_path: Sequence[str] = ()) -> Sources:
+    """Every local file that this spec would run. `search_path` is a Hydra app's own, where that is known."""
     targets = [spec.workload.target, spec.compile.wrapper, spec.recompute.cost]
     names = [target.rpartition(":" if ":" in target else ".")[0] for target in targets if target]
     names += spec.job.entry_points
     names += filter(None, [spec.optimizer.submission_path])
     entries = [Path(os.path.abspath(name)) for name in names if Path(name).is_file()]
-    roots = [*dict.fromkeys(entry.parent for entry in entries), Path.cwd()]
+    homes = [*dict.fromkeys(entry.parent for entry in entries)]
+    roots = [*homes, Path.cwd(), *([Path.cwd() / "src"] if spec.script else [])]
     pending = entries + [file for name in names if "/" not in name for file in _module_files(name, roots)]
-    sources: dict[Path, bytes] = {}
-    while pending and len(sources) < _MOST_FILES:
-        if (file := pending.pop(0)) not in sources:
-            sources[file] = file.read_bytes()
-            pending += _imported_files(file, sources[file], roots)
+    sources, arguments = Sources(), " ".join(spec.script)
+    folders = [folder for place in search_path if (folder := app_configs.locate(place, roots))]
+    while (pending or folders) and len(sources) < _MOST_FILES:
+        if pending:
+            if (file := pending.pop(0)) in sources:
+                continue
+            sources[file] = source = file.read_bytes()
+            pending += _imported_files(file, source, roots)
+            if spec.script and b"hydra" in source:
+                folders += app_configs.named_in_code(file, source)
+                folders += app_configs.named_in_arguments(spec.script, [file.parent])
+                folders += app_configs.on_search_path(arguments, roots)
+                pending += _named_files(arguments, roots)
+            if spec.script and b"_target_" in source:  # a structured config
+                pending += _named_files(source.decode(errors="replace"), roots)
+        elif (folder := folders.pop(0)) not in sources.configs:
+            try:
+                sources.configs[folder] = app_configs.files_in(folder)
+            except InputError as error:
+                warn(f"{error}; a queued job would read them as they are when it starts")
+                continue
+            text = b"\n".join(sources.configs[folder].values()).decode(errors="replace")
+            folders += app_configs.on_search_path(text, roots)
+            pending += _named_files(text, [*roots, folder.parent])
+    sources.git = git.describe(
+        [*sources, *(folder / name for folder, files in sources.configs.items() for name in files)]
+    )
     return sources
 
 
 def write(folder: Path, sources: dict[Path, bytes]) -> None:
     index = {}
-    for original, source in sources.items():
+
+    def place(original: Path) -> Path:
         local = os.path.relpath(original)
         copy = Path("elsewhere", *original.parts[1:]) if local.startswith("..") else Path(local)
-        (folder / copy).parent.mkdir(parents=True, exist_ok=True)
-        (folder / copy).write_bytes(source)
         index[str(original) if local.startswith("..") else local] = str(copy)
+        return folder / copy
+
+    files = {place(original): source for original, source in sources.items()}
+    for original, configs in getattr(sources, "configs", {}).items():
+        (copy := place(original)).mkdir(parents=True, exist_ok=True)
+        files |= {copy / name: content for name, content in configs.items()}
+    for path, content in files.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
     if index:
         write_json(folder / _INDEX, {"files": index})
+    if state := getattr(sources, "git", None):
+        folder.mkdir(parents=True, exist_ok=True)
+        write_json(folder / _GIT, state)
+
+
+def git_state(folder: Path) -> tuple[str | None, bool | None]:
+    """The commit at submission, and whether the tree differed from it."""
+    state = read_json(folder / _GIT) or {}
+    return (str(state["commit"]), bool(state.get("dirty"))) if "commit" in state else (None, None)
 
 
 def activate(folder: Path, cwd: Path | None = None) -> None:
@@ -61,12 +117,26 @@ def activate(folder: Path, cwd: Path | None = None) -> None:
         sys.meta_path.insert(0, _Finder(copies))
 
 
+def copy_of(original: Path) -> Path | None:
+    """Of a file or a config folder, if a snapshot is active and has one."""
+    return next(filter(None, (copies.get(os.path.abspath(original)) for copies in _active())), None)
+
+
+def original_of(file: str) -> str:
+    """The file that this one is the copy of, or else itself."""
+    return next(
+        (name for copies in _active() for name, copy in reversed(copies.items()) if str(copy) == file), file
+    )
+
+
 def loader_for(name: str, original: Path) -> importlib.machinery.SourceFileLoader | None:
     """A loader of this file's copy, if a snapshot is active and has one."""
-    for finder in sys.meta_path:
-        if isinstance(finder, _Finder) and (copy := finder.copies.get(os.path.abspath(original))):
-            return _Loader(name, str(original), copy)
-    return None
+    copy = copy_of(original)
+    return _Loader(name, str(original), copy) if copy else None
+
+
+def _active() -> Iterator[dict[str, Path]]:
+    return (finder.copies for finder in sys.meta_path if isinstance(finder, _Finder))
 
 
 class _Loader(importlib.machinery.SourceFileLoader):
@@ -114,6 +184,14 @@ def _module_files(name: str, roots: Sequence[Path]) -> Iterator[Path]:
         for depth in range(1, len(parts) + 1):
             base = root.joinpath(*parts[:depth])
             yield from filter(Path.is_file, (base / "__init__.py", Path(f"{base}.py")))
+
+
+def _named_files(text: str, roots: Sequence[Path]) -> Iterator[Path]:
+    """Of every dotted name, as after `_target_`. One that goes on with `${...}` may be any module there."""
+    for name, is_open in sorted(set(_DOTTED_NAME.findall(text))):
+        yield from _module_files(name[:200], roots)
+        for root in roots if is_open else ():
+            yield from sorted(root.joinpath(*name[:200].split(".")).glob("*.py"))
 
 
 def _imported_files(file: Path, source: bytes, roots: Sequence[Path]) -> Iterator[Path]:

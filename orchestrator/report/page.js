@@ -14,7 +14,7 @@
   const scaled = (bytes) => (bytes == null ? null : bytes / unitBytes);
   const size = (axis) => `%{${axis}:,.4~r} ${unit}`;
 
-  const rows = all("#runs tbody tr");
+  const rows = all("#runs tr[data-run]").sort((a, b) => a.dataset.run - b.dataset.run);
   const byKey = new Map(runs.map((run) => [run.key, run]));
   const baselines = new Set(runs.map((run) => run.baseline));
   const chosen = new Map(); // run to colour
@@ -187,12 +187,16 @@
       const [x, y] = [first.dataset.value, second.dataset.value];
       return (x === "") - (y === "") || direction * (x - y); // what was not measured comes last
     };
-    byId("runs").tBodies[0].append(...[...rows].sort(compare));
+    for (const group of byId("runs").tBodies) group.append(...all("tr[data-run]", group).sort(compare));
   }
 
   function filter(text) {
     const words = text.toLowerCase().split(/\s+/);
-    for (const row of rows) row.hidden = !words.every((word) => row.textContent.toLowerCase().includes(word));
+    for (const row of rows) {
+      const text = `${row.parentElement.querySelector(".group b")?.textContent ?? ""} ${row.textContent}`.toLowerCase();
+      row.hidden = !words.every((word) => text.includes(word));
+    }
+    for (const group of byId("runs").tBodies) group.hidden = all("tr[data-run]", group).every((row) => row.hidden);
     for (const remark of all("#remarks li")) remark.hidden = rows[remark.dataset.run].hidden;
   }
 

@@ -18,10 +18,11 @@ from orchestrator.record.folder import Run
 from orchestrator.record.result import Result
 from orchestrator.report.attribution import caption, holder_rows
 from orchestrator.report.chart_data import MOST_RANKS_DRAWN, chart_data
+from orchestrator.report.configs import APP, app_settings
 from orchestrator.report.failures import fix_line, headline
-from orchestrator.report.labels import printable, title
-from orchestrator.report.runs import run_labels
-from orchestrator.units import format_bytes, format_seconds
+from orchestrator.report.labels import groups, printable, setting, subject, title
+from orchestrator.report.runs import format_loss, run_labels, shared_facts
+from orchestrator.units import format_bytes, format_rate, format_seconds
 
 _TITLES_NAMED = 3
 _MODULES_SHOWN = 8
@@ -45,7 +46,8 @@ def _render(runs: Sequence[Run], results: Sequence[Result]) -> str:
     files = resources.files(__package__)
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters |= {"bytes": format_bytes, "seconds": format_seconds, "printable": printable}
-    names = run_labels(results)
+    environment.filters |= {"rate": format_rate, "loss": format_loss}
+    names, short_names = run_labels(results), run_labels(results, with_subject=False)
     baselines = {result.baseline_id for result in results}
     return environment.from_string(files.joinpath("page.html").read_text("utf-8")).render(
         title=_title(results),
@@ -53,8 +55,14 @@ def _render(runs: Sequence[Run], results: Sequence[Result]) -> str:
         warnings=[f"These runs differ in {each}." for each in differences(list(results))],
         highlights=_highlights(results, names),
         rows=[
-            _row(index, result, names[index], result.id in baselines) for index, result in enumerate(results)
+            _row(index, result, names[index], result.id in baselines) | {"label": short_names[index]}
+            for index, result in enumerate(results)
         ],
+        groups=[
+            (shared_facts(group, [results[index] for index in group.members]), group)
+            for group in groups([result.config for result in results])
+        ],
+        has_tokens=any(result.tokens_per_second for result in results),
         highest=max((result.peak_bytes or 0 for result in results), default=0) or 1,
         has_reserved=any(result.reserved_peak_bytes for result in results),
         most_ranks=MOST_RANKS_DRAWN,
@@ -66,7 +74,7 @@ def _render(runs: Sequence[Run], results: Sequence[Result]) -> str:
 
 
 def _title(results: Sequence[Result]) -> str:
-    titles = list(dict.fromkeys(title(result.config) for result in results))
+    titles = list(dict.fromkeys(subject(result.config) for result in results))
     return ", ".join(titles) if len(titles) <= _TITLES_NAMED else f"{len(titles)} workloads"
 
 
@@ -110,6 +118,19 @@ def _highlights(results: Sequence[Result], names: Sequence[str]) -> list[tuple[s
     return cards
 
 
+def _config(result: Result) -> list[str]:
+    """What a script was given and a Hydra app made of it, or a workload's overrides, and the code's commit."""
+    lines = [title(result.config)] if result.config.get("script") else []
+    lines += [f"overrides: {' '.join(result.overrides)}"] * bool(result.overrides)
+    lines += [f"outputs: {result.output_dir}"] * bool(result.output_dir)
+    if result.git_commit:
+        lines.append(f"commit: {result.git_commit}{', with changes' * bool(result.git_dirty)}")
+    return [
+        *map(printable, lines),
+        *(setting(APP + key, value) for key, value in app_settings(result.config).items()),
+    ]
+
+
 def _row(index: int, result: Result, name: str, is_baseline: bool) -> dict[str, Any]:
     remarks = [("finding", each.kind.replace("_", " "), each.text) for each in result.findings]
     if result.failure:
@@ -125,6 +146,7 @@ def _row(index: int, result: Result, name: str, is_baseline: bool) -> dict[str, 
         "name": name,
         "is_baseline": is_baseline,
         "remarks": remarks,
+        "config": _config(result),
         "caption": detail and caption(result, detail),
         "moments": detail and list(detail.moments()),
         "holders": detail and holder_rows(detail, _MODULES_SHOWN),

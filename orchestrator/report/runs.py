@@ -11,88 +11,113 @@ from rich.text import Text
 from orchestrator.jobs import job_of
 from orchestrator.record.result import Result
 from orchestrator.report.attribution import show_attribution
+from orchestrator.report.configs import APP, app_settings
 from orchestrator.report.failures import failure_lines, headline, short_path
-from orchestrator.report.labels import labels, printable, title
+from orchestrator.report.labels import Group, groups, labels, printable, setting
 from orchestrator.report.tables import Column, print_table, status_text
 from orchestrator.schema import flatten
-from orchestrator.units import format_bytes, format_seconds
+from orchestrator.units import format_bytes, format_rate, format_seconds
 
 _MOST_RUNS_IN_DETAIL = 3
 _MOST_RANKS_LISTED = 8
 _NOTICEABLE = 0.02
+_MOST_APP_SETTINGS = 12
 
 
-def run_labels(results: Sequence[Result]) -> list[str]:
-    names = labels([result.config for result in results])
-    return [
-        name.replace("script", "eager twin", 1)
-        if result.is_baseline and job_of(result.config).has_late_twin
-        else name
-        for name, result in zip(names, results, strict=True)
-    ]
+def run_labels(results: Sequence[Result], with_subject: bool = True) -> list[str]:
+    return _with_twins(results, labels([result.config for result in results], with_subject))
 
 
 def show_runs(console: Console, results: Sequence[Result]) -> None:
+    for number, group in enumerate(groups([result.config for result in results])):
+        if number:
+            console.print()
+        _show_group(console, group, [results[index] for index in group.members], results)
     names = run_labels(results)
-    console.print(Text(_heading(results), "bold"), soft_wrap=True)
-
-    def column(
-        header: str, cell: Callable[[Result], str | Text], left: bool = False, spare: int = 0
-    ) -> Column:
-        return Column(header, [cell(result) for result in results], left, spare)
-
-    baselines = {result.baseline_id for result in results}
-    all_eager = all(run.is_baseline for run in results if run.id in baselines)
-    versus = "vs eager" if all_eager else "vs baseline"
-    print_table(
-        console,
-        [
-            column("run", lambda run: Text(run.id, "dim"), left=True),
-            Column("config", names, left=True),
-            column("status", status_text, left=True),
-            column("peak", _peak),
-            column(
-                versus,
-                lambda run: Text("baseline", "dim") if run.id in baselines else _ratio(run, "peak_ratio"),
-            ),
-            column("cold", lambda run: format_bytes(run.cold_peak_bytes), spare=2),
-            column("steady", lambda run: format_bytes(run.steady_peak_bytes), spare=2),
-            column("resident", lambda run: format_bytes(run.resident_bytes), spare=5),
-            column("reserved", lambda run: format_bytes(run.reserved_peak_bytes), spare=1),
-            column("worst", _worst, left=True, spare=3),
-            column("step", lambda run: format_seconds(run.step_seconds)),
-            column(versus, lambda run: _ratio(run, "step_time_ratio"), spare=4),
-            column("compile", lambda run: format_seconds(run.compile_seconds), spare=1),
-        ],
-    )
     if len(results) <= _MOST_RUNS_IN_DETAIL:
         _show_ranks(console, results, names)
     show_attribution(console, results, names)
     _show_remarks(console, results)
 
 
-def _heading(results: Sequence[Result]) -> str:
+def shared_facts(group: Group, results: Sequence[Result]) -> str:
+    """What the runs of a group have in common."""
+
     def shared(describe: Callable[[Result], str]) -> str | None:
         values = {describe(result) for result in results}
         return values.pop() if len(values) == 1 else None
 
-    def setting(key: str) -> Callable[[Result], str]:
-        return lambda run: "" if not job_of(run.config).uses_our_loop else str(flatten(run.config).get(key))
+    def ours(key: str) -> Callable[[Result], str]:
+        return lambda run: str(flatten(run.config).get(key)) if job_of(run.config).uses_our_loop else ""
 
-    batch = shared(setting("batch_size"))
+    batch = shared(ours("batch_size"))
     parts = [
-        shared(lambda run: title(run.config)),
+        group.title,
         batch and f"batch {batch}",
-        shared(setting("precision.name")),
+        shared(ours("precision.name")),
         shared(
             lambda run: (
                 f"{run.world_size} rank{'s' * (run.world_size != 1)} on {run.device_name or run.config.get('device')}"
             )
         ),
     ]
-    return (
-        printable(", ".join(filter(None, parts)) or f"{len(results)} runs")
-        + ": memory allocated on the worst rank"
+    return printable(", ".join(filter(None, parts)))
+
+
+def format_loss(loss: float | None) -> str:
+    return "-" if loss is None else f"{loss:.4g}"
+
+
+def _with_twins(results: Sequence[Result], names: Sequence[str]) -> list[str]:
+    """A script's twin has its arm's config."""
+    return [
+        ("eager twin" if name == "script" else f"{name} eager twin")
+        if result.is_baseline and job_of(result.config).has_late_twin
+        else name
+        for name, result in zip(names, results, strict=True)
+    ]
+
+
+def _show_group(
+    console: Console, group: Group, results: Sequence[Result], everyone: Sequence[Result]
+) -> None:
+    console.print(
+        Text(f"{shared_facts(group, results)}: memory allocated on the worst rank", "bold"), soft_wrap=True
+    )
+    if group.usual:
+        console.print(Text(f"unless said: {group.usual}", "dim"))
+
+    def column(
+        header: str, cell: Callable[[Result], str | Text], left: bool = False, spare: int = 0
+    ) -> Column:
+        return Column(header, [cell(result) for result in results], left, spare)
+
+    baselines = {result.baseline_id for result in everyone}
+    all_eager = all(run.is_baseline for run in everyone if run.id in baselines)
+    versus = "vs eager" if all_eager else "vs baseline"
+    print_table(
+        console,
+        [
+            column("run", lambda run: Text(run.id, "dim"), left=True),
+            Column("config", _with_twins(results, group.labels), left=True, wraps=True),
+            column("status", status_text, left=True),
+            column("peak", _peak),
+            column(
+                versus,
+                lambda run: Text("baseline", "dim") if run.id in baselines else _ratio(run, "peak_ratio"),
+            ),
+            column("cold", lambda run: format_bytes(run.cold_peak_bytes), spare=4),
+            column("steady", lambda run: format_bytes(run.steady_peak_bytes), spare=4),
+            column("resident", lambda run: format_bytes(run.resident_bytes), spare=8),
+            column("reserved", lambda run: format_bytes(run.reserved_peak_bytes), spare=5),
+            column("worst", _worst, left=True, spare=6),
+            column("step", lambda run: format_seconds(run.step_seconds)),
+            column(versus, lambda run: _ratio(run, "step_time_ratio"), spare=7),
+            column("ex/s", lambda run: format_rate(run.examples_per_second), spare=2),
+            column("tok/s", lambda run: format_rate(run.tokens_per_second), spare=1),
+            column("loss", lambda run: format_loss(run.final_loss), spare=1),
+            column("compile", lambda run: format_seconds(run.compile_seconds), spare=3),
+        ],
     )
 
 
@@ -134,7 +159,7 @@ def _show_ranks(console: Console, results: Sequence[Result], names: Sequence[str
     print_table(
         console,
         [
-            Column("peak by phase", [name for name, _ in rows], left=True),
+            Column("peak by phase", [name for name, _ in rows], left=True, wraps=True),
             Column("rank", [str(rank.rank) for _, rank in rows]),
             *(
                 Column(
@@ -174,6 +199,7 @@ def _show_remarks(console: Console, results: Sequence[Result]) -> None:
         lines.append(Text(printable(f"{who}: {note}")))
     if len(results) <= _MOST_RUNS_IN_DETAIL:
         lines += map(Text, _loss(results[-1]))
+        lines += (Text(line, "dim") for result in results for line in _app(result))
     folders = sorted({short_path(os.path.dirname(result.dir)) for result in results})
     lines.append(Text(printable(f"Records are in {', '.join(folders)}"), "dim"))
     console.print()
@@ -191,6 +217,16 @@ def _loss(run: Result) -> list[str]:
     if is_noise or run.first_loss is None or run.final_loss is None:
         return []
     return [f"{run.id}: loss {run.first_loss:.4g} at step 1, {run.final_loss:.4g} at step {run.steps_done}."]
+
+
+def _app(run: Result) -> list[str]:
+    """A Hydra app's config and folder. The page and the JSON have all of the config."""
+    if not run.output_dir:
+        return []
+    settings = [setting(APP + key, value) for key, value in app_settings(run.config).items()]
+    more = len(settings) - _MOST_APP_SETTINGS
+    config = " ".join(settings[:_MOST_APP_SETTINGS]) + f" and {more} more" * (more > 0)
+    return [f"{run.id} config: {config}", printable(f"{run.id} outputs: {short_path(run.output_dir)}")]
 
 
 def _prediction(result: Result) -> list[str]:

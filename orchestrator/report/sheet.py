@@ -9,6 +9,7 @@ from typing import TextIO
 
 from orchestrator.record.result import STEP_PHASES, Result
 from orchestrator.record.series import highest
+from orchestrator.report.configs import in_effect
 from orchestrator.report.labels import printable
 from orchestrator.report.runs import run_labels
 from orchestrator.schema import flatten
@@ -27,6 +28,7 @@ _FIELDS = (
     ),
     *("world_size", "device_name", "torch_version"),
 )
+_LATER_FIELDS = ("examples_per_second", "tokens_per_second", "output_dir", "git_commit", "git_dirty")
 _RATIOS = ("peak_ratio", "steady_peak_ratio", "step_time_ratio")
 _FAILURE = ("kind", "rank", "step", "phase", "requested_bytes", "message")
 _FORMULA_STARTS = tuple(
@@ -55,7 +57,9 @@ def _row(result: Result, name: str) -> dict[str, object]:
     row |= {f"failure_{field}": getattr(result.failure, field, None) for field in _FAILURE}
     row["findings"] = " ".join(finding.kind for finding in result.findings)
     row["overrides"] = " ".join(result.overrides)
-    return row | flatten(result.config, "config.")
+    true = in_effect(result.config)
+    row |= {f"config.{key}": true.get(key) for key in flatten(result.config)}
+    return row | {field: getattr(result, field) for field in _LATER_FIELDS}
 
 
 def _cell(value: object) -> object:

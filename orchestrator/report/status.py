@@ -9,7 +9,7 @@ from rich.console import Console
 
 from orchestrator.record.result import Result
 from orchestrator.report.failures import place
-from orchestrator.report.labels import printable, title
+from orchestrator.report.labels import printable, subject
 from orchestrator.report.runs import run_labels
 from orchestrator.report.tables import Column, print_table, status_text
 from orchestrator.units import format_bytes
@@ -28,12 +28,12 @@ def show_status(console: Console, results: Sequence[Result]) -> None:
                 True,
                 2,
             ),
-            Column("workload", [title(run.config)[:30] for run in results], left=True, spare=3),
-            Column("config", run_labels(results), left=True),
+            Column("workload", [subject(run.config)[-30:] for run in results], left=True),
+            Column("config", run_labels(results, with_subject=False), left=True, wraps=True),
             Column("status", [status_text(run) for run in results], left=True),
             Column("steps", [steps_text(run) for run in results]),
             Column("peak", [format_bytes(run.peak_bytes) for run in results], spare=1),
-            Column("", [_detail(run) for run in results], left=True),
+            Column("", [_detail(run) for run in results], left=True, wraps=True),
         ],
     )
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,6 +15,7 @@ from rich.text import Text
 from orchestrator.record.result import Result
 
 _GAP = 2
+_NARROWEST_WRAP = 28
 _STATUS_STYLES = {
     "ok": "green",
     "queued": "dim",
@@ -29,6 +32,8 @@ class Column:
     left: bool = False
     spare: int = 0
     """On a narrow terminal, the columns with the highest number go first. Those with 0 stay."""
+    wraps: bool = False
+    """It takes further lines, before others go for it."""
 
 
 def status_text(result: Result) -> Text:
@@ -37,17 +42,14 @@ def status_text(result: Result) -> Text:
 
 def print_table(console: Console, columns: Sequence[Column]) -> None:
     """A column with nothing in it is left out."""
-    widths = [
-        (column, max(cell_len(str(cell)) for cell in (column.header, *column.cells)))
-        for column in columns
-        if any(str(cell) not in ("-", "") for cell in column.cells)
-    ]
-    while sum(width + _GAP for _, width in widths) - _GAP > console.width and any(c.spare for c, _ in widths):
-        widths.remove(max(widths, key=lambda pair: pair[0].spare))
-    rows = [
-        [Text(column.header, "bold") for column, _ in widths],
-        *zip(*(c.cells for c, _ in widths), strict=True),
-    ]
+    widths = _fitted(
+        [column for column in columns if any(str(cell) not in ("-", "") for cell in column.cells)],
+        console.width,
+    )
+    rows: list[Sequence[str | Text]] = [[Text(column.header, "bold") for column, _ in widths]]
+    for cells in zip(*(column.cells for column, _ in widths), strict=True):
+        lines = (_lines(cell, width) for cell, (_, width) in zip(cells, widths, strict=True))
+        rows += itertools.zip_longest(*lines, fillvalue="")
     segments = []
     for row in rows:
         for index, (cell, (column, width)) in enumerate(zip(row, widths, strict=True)):
@@ -57,3 +59,29 @@ def print_table(console: Console, columns: Sequence[Column]) -> None:
             style = console.get_style(cell.style) if isinstance(cell, Text) and cell.style else None
             segments.append(Segment(text + ("\n" if is_last else " " * _GAP), style))
     console.print(Segments(segments), end="", crop=False)
+
+
+def _fitted(columns: Sequence[Column], room: int) -> list[tuple[Column, int]]:
+    whole = [
+        (column, max(cell_len(str(cell)) for cell in (column.header, *column.cells))) for column in columns
+    ]
+
+    def least(column: Column, width: int) -> int:
+        return min(width, _NARROWEST_WRAP) if column.wraps else width
+
+    while (left := room + _GAP - sum(least(*pair) + _GAP for pair in whole)) < 0 and any(
+        c.spare for c, _ in whole
+    ):
+        whole.remove(max(whole, key=lambda pair: pair[0].spare))
+    fitted = []
+    for column, width in whole:
+        more = max(0, min(left, width - least(column, width)))
+        fitted.append((column, least(column, width) + more))
+        left -= more
+    return fitted
+
+
+def _lines(cell: str | Text, width: int) -> Sequence[str | Text]:
+    if cell_len(str(cell)) <= width:
+        return [cell]
+    return textwrap.wrap(str(cell), width, subsequent_indent="  ", break_on_hyphens=False)

@@ -13,7 +13,7 @@ from orchestrator.errors import Fault
 from orchestrator.script import arguments
 from orchestrator.spec import Spec
 
-_ITS_OWN = {
+ITS_OWN = {
     "workload": "a script builds its own model",
     "data": "a script loads its own data",
     "optimizer": "a script builds its own optimizer",
@@ -27,8 +27,10 @@ _ITS_OWN = {
     "accumulate": "a script accumulates gradients itself",
     "steps": "a script runs until it exits",
     "seed": "a script sets its own seed",
+    "offload": "a script's model is left as it is",
+    "init_from": "a script loads its own weights",
 }
-_STILL_APPLY = ("compile.cold",)
+STILL_APPLY = ("compile.cold",)
 _PLUG_IN = ("workload.target", "workload.settings")
 # What conf/config.yaml chooses over the schema's defaults.
 _DEFAULT_GROUPS = {"workload.name": "resnet18", "optimizer.weight_decay": 0.01}
@@ -99,7 +101,7 @@ def _unused(spec: Spec, given: Collection[str], used: set[str]) -> Iterator[Faul
     if "batch_per_rank" in used:
         used = used | {"batch_size"}
     # A group that was chosen answers for all that it changes.
-    groups = [key for key in _ITS_OWN if key in given or values.get(key) != defaults.get(key)]
+    groups = [key for key in ITS_OWN if key in given or values.get(key) != defaults.get(key)]
     from_files = [
         key
         for key, default in defaults.items()
@@ -108,7 +110,7 @@ def _unused(spec: Spec, given: Collection[str], used: set[str]) -> Iterator[Faul
     for key in dict.fromkeys([*groups, *sorted(given), *from_files]):
         section = key.partition(".")[0]
         is_passed_on = key in used or (key == section and any(name.startswith(f"{key}.") for name in used))
-        if section in _ITS_OWN and key not in _STILL_APPLY and not is_passed_on:
+        if section in ITS_OWN and key not in STILL_APPLY and not is_passed_on:
             example = "batch_per_rank" if key == "batch_size" else key
             fix = f"leave it out, or hand it to the script in an argument, as '${{{example}}}'"
-            yield Fault(key, values.get(key), f"{_ITS_OWN[section]}; {fix}")
+            yield Fault(key, values.get(key), f"{ITS_OWN[section]}; {fix}")

@@ -15,7 +15,7 @@ from orchestrator.errors import InputError
 from orchestrator.memory.monitor import Monitor
 from orchestrator.record.event_types import CalledCompile
 from orchestrator.record.folder import Attempt
-from orchestrator.script import arguments, running
+from orchestrator.script import arguments, hydra_app, running
 from orchestrator.script.sandbox import isolation
 from orchestrator.script.watch import internals
 from orchestrator.script.watch.hooks import Hooks
@@ -76,6 +76,7 @@ def run_script(attempt: Attempt, rank: int, device: torch.device, monitor: Monit
         isolation.isolate(attempt, monitor.note)
     elif spec.baseline is True:
         isolation.list_outputs(attempt, rank, lambda: finder.steps_done > 0)
+    hydra_app.follow(attempt, rank, monitor)
     state = "done"
     with Hooks(finder, on_compile):
         try:

@@ -17,7 +17,7 @@ import torch.multiprocessing
 from orchestrator.errors import InputError, UntraceableError
 from orchestrator.kinds import Kind
 from orchestrator.patches import Function
-from orchestrator.script import arguments, running
+from orchestrator.script import arguments, hydra_app, running
 from orchestrator.script.watch.hooks import Hooks
 from orchestrator.script.watch.steps import StepFinder
 from orchestrator.spec import Spec
@@ -59,6 +59,7 @@ def trace(
             sandbox.confine_writes(folder, tracer.trace.note)
             peers.stand_in(patches, tracer, peers.Mailbox(folder))
             tracer.label_buckets(patches)
+            hydra_app.offer_launchers(patches)
             if lacks_hub_kernels:
                 patches.after_import("transformers.modeling_utils", lambda _: tracer.trace.note(_HUB_KERNELS))
             for name in ("spawn", "start_processes"):

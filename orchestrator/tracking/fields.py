@@ -9,7 +9,8 @@ from typing import Any
 from orchestrator import schema
 from orchestrator.record.folder import Run
 from orchestrator.record.result import UNFINISHED, AttemptResult, Failure, Prediction, Ratios, Result
-from orchestrator.report.labels import labels, title
+from orchestrator.report.configs import in_effect
+from orchestrator.report.labels import labels, subject, title
 from orchestrator.secrets import mask, mask_overrides, redact
 from orchestrator.tracking.rows import metric_name
 from orchestrator.units import format_bytes
@@ -20,7 +21,7 @@ FIGURES = (
 )
 _MORE_FIGURES = (
     *("status", "capacity_bytes", "graphs", "graph_breaks", "recompiles", "first_loss", "eval_loss"),
-    *("device_name", "torch_version", "meter"),
+    *("device_name", "torch_version", "meter", "examples_per_second", "tokens_per_second"),
 )
 DEATH_FIELDS = (
     *("kind", "rank", "host", "step", "phase", "compiling", "requested_bytes", "allocated_bytes"),
@@ -42,27 +43,44 @@ class Alert:
 def name(run: Run, group: Sequence[Run]) -> str:
     """What it trains, and what tells it from the other runs of its command."""
     configs = mask([schema.dump(each.spec) for each in (run, *group)])
-    label = "eager" if run.spec.job.has_late_twin and run.manifest.is_baseline else labels(configs)[0]
-    return clean(f"{title(configs[0])[:60]} {label}")[:_LONGEST_NAME]
+    label = (
+        "eager"
+        if run.spec.job.has_late_twin and run.manifest.is_baseline
+        else labels(configs, with_subject=False)[0]
+    )
+    if run.spec.name:
+        is_twin = run.spec.job.has_late_twin and run.manifest.is_baseline
+        return clean(f"{run.spec.name} eager" if is_twin else label)[:_LONGEST_NAME]
+    what = title(configs[0]) if label in ("script", "eager") else subject(configs[0])
+    return clean(f"{what[:60]} {label}")[:_LONGEST_NAME]
 
 
-def config(run: Run) -> dict[str, Any]:
-    """One level and no dots, which wandb takes for nesting: `compile`, `optimizer_lr`, `batch_size`."""
+def config(run: Run, result: Result | None = None) -> dict[str, Any]:
+    """One level and no dots, which wandb takes for nesting: `compile`, `optimizer_lr`, `batch_size`.
+
+    A Hydra app's own config keeps its shape, under `script_config`.
+    """
     spec, manifest = run.latest().spec, run.manifest
-    masked = mask(schema.dump(spec))
-    flat = schema.flatten(masked) | {"script": " ".join(masked["script"]) or None}
+    flat = in_effect(mask(schema.dump(spec)))
     values = {
         metric_name(key.removesuffix(".name")): clean(value)
-        for key, value in flat.items()
+        for key, value in (flat | {"script": " ".join(flat["script"]) or None}).items()
         if not key.startswith("wandb.")
     }
-    return values | {
-        "world_size": spec.world_size,
-        "is_baseline": manifest.is_baseline,
-        "baseline_id": manifest.baseline_id,
-        "overrides": clean(" ".join(mask_overrides(manifest.overrides))),
-        "run_dir": clean(manifest.dir),
-    }
+    known = result or Result()
+    later = {"script_config": known.config.get("script_config"), "output_dir": known.output_dir}
+    later |= {"git_commit": known.git_commit, "git_dirty": known.git_dirty}
+    return (
+        values
+        | {key: clean(value) for key, value in later.items() if value is not None}
+        | {
+            "world_size": spec.world_size,
+            "is_baseline": manifest.is_baseline,
+            "baseline_id": manifest.baseline_id,
+            "overrides": clean(" ".join(mask_overrides(manifest.overrides))),
+            "run_dir": clean(manifest.dir),
+        }
+    )
 
 
 def summary(result: Result, baseline: Result | None) -> dict[str, Any]:
@@ -132,6 +150,8 @@ def exit_code(result: Result) -> int:
 
 def clean(value: Any) -> Any:
     """Text of a bounded length, without secrets, and without the stray bytes that protobuf refuses."""
+    if isinstance(value, dict):
+        return {clean(key): clean(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [clean(item) for item in value]
     return (

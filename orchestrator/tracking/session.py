@@ -44,7 +44,7 @@ class Session:
             name=fields.name(run, group_of(run)),
             group=_group(run),
             job_type="baseline" if run.manifest.is_baseline else "arm",
-            config=fields.config(run),
+            config=fields.config(run, result_of(run)),
             resume="allow" if self._online else None,
             settings=_settings(mode, settles_state),
         )
@@ -61,7 +61,7 @@ class Session:
         self._has_line = BASELINE_LINE in known
         self._own_tags = [tag for tag in remote.tags or () if tag not in known.get("delivery/tags", ())]
         self._baseline: Result | None = None
-        self._attempts = 0
+        self._config: dict[str, Any] = {}
         self._looked = -_RESULT_SECONDS
         remote.define_metric("step", hidden=True)
         remote.define_metric("delivery/*", hidden=True)
@@ -99,9 +99,10 @@ class Session:
         if related.baseline and not (self._baseline and self._baseline.status == "ok"):
             self._baseline = store.load(related.baseline)
         self._send_rows()
-        if len(result.attempts) != self._attempts:  # a recovery changes the spec
-            self._attempts = len(result.attempts)
-            self._remote.config.update(fields.config(self.run), allow_val_change=True)
+        # A recovery changes the spec, and an app's config is known only once it runs.
+        if (config := fields.config(self.run, result)) != self._config:
+            self._config = config
+            self._remote.config.update(config, allow_val_change=True)
         self._send_deaths(result)
         tags = fields.tags(result)
         if (all_tags := tuple(dict.fromkeys([*self._own_tags, *tags]))) != tuple(self._remote.tags or ()):

@@ -10,6 +10,7 @@ from tests.clusters import released
 from tests.clusters.box import Box
 from tests.clusters.ray_cluster import DASHBOARD, HEAD, RayBox
 from tests.harness import RECOVERABLE, TINY, wait_for
+from tests.script import hydra_apps
 from tests.tracking.standin import KEY, StandIn
 
 RAY = ("run", "--json", "launcher=ray", "steps=6")
@@ -287,3 +288,13 @@ def test_a_private_ray_outlives_a_killed_command_and_then_ends(tmp_path):
     assert (Path(result["dir"]) / "checkpoints" / "step-6").is_dir()
     assert not Path(folder).exists()
     assert not (tmp_path / ".ray").exists()
+
+
+def test_a_hydra_app_runs_on_nodes_that_see_none_of_its_files(cluster, user):
+    hydra_apps.install(user.folder)
+    sweep = ("-m", "hydra/launcher=orchestrator_ray", "hydra.launcher.ranks_per_node=1")
+    outcome = user.execute(
+        "python", "train.py", *sweep, f"hydra.sweep.dir={cluster.shared}/sweep", "model=big"
+    )
+    assert outcome.code == 0, outcome.stderr
+    assert [hydra_apps.written(run) for run in user.results()] == [[("first", 64, True)]]

@@ -11,6 +11,7 @@ import pytest
 from tests.clusters.slurm import slurm_cluster
 from tests.clusters.slurm_jobs import PACED, SLURM, Job, resumed_from, statuses, user_site
 from tests.harness import RECOVERABLE, wait_for
+from tests.script import hydra_apps
 from tests.tracking.standin import StandIn
 
 HOLD_DEFAULT_PORTS = """
@@ -225,3 +226,19 @@ def test_doctor_finds_a_run_folder_that_only_the_login_node_has(site):
     assert outcome.code == 1
     assert "cannot write to the run folder" in outcome.stdout
     assert "set out= to a file system that the nodes share" in outcome.stdout
+
+
+def test_a_hydra_apps_sweep_that_is_held_and_then_edited_runs_as_submitted(site):
+    hydra_apps.install(site.folder)
+    keys = ("nodes=2", "ranks_per_node=1", "sbatch.hold=true")
+    sweep = ("-m", "hydra/launcher=orchestrator_slurm", *(f"hydra.launcher.{key}" for key in keys))
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    command = site.popen(sys.executable, "train.py", *sweep, "model=small,big", **pipes)
+    held = wait_for(lambda: site.execute("squeue", "--noheader", "--format=%F").stdout.split(), pause=0.5)
+    hydra_apps.edit(site.folder)
+    site.execute("scontrol", "release", *held)
+    outcome = site.finish(command)
+    assert outcome.code == 0, outcome.stderr
+    assert [hydra_apps.written(run) for run in site.results()] == [
+        [("first", width, True)] * 2 for width in (16, 64)
+    ]

@@ -44,7 +44,7 @@ def test_an_error_has_only_the_fields_of_a_failure():
     ],
 )
 def test_a_typed_mapping_has_the_keys_of_its_dataclass(mapping, source):
-    assert mapping.__annotations__.keys() == names(source)
+    assert mapping.__annotations__.keys() - {"script_config"} == names(source)
 
 
 def test_a_saved_result_keeps_keys_that_this_version_lacks():

@@ -1,0 +1,2 @@
+_target_: parts.models.Wide
+width: 16

@@ -1,0 +1,135 @@
+"""A user's own Hydra app, through the plug-in and under `run --`."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+
+from orchestrator import hydra_options, schema
+from orchestrator.config.cell import Invocation
+from orchestrator.config.loading import load_cells
+from orchestrator.control import creating
+from orchestrator.record import snapshot
+from orchestrator.script.arguments import command_line
+from orchestrator.tracking import fields
+from tests.script import hydra_apps
+
+LOCAL = ("-m", "hydra/launcher=orchestrator_local")
+
+
+@pytest.fixture
+def app(site, monkeypatch):
+    hydra_apps.install(site.folder)
+    monkeypatch.chdir(site.folder)
+    site.app = lambda *arguments: site.execute(site.bin_dir / "python", "train.py", *arguments)
+    return site
+
+
+def cells_of(line):
+    overrides, _, script = line.partition("-- ")
+    return load_cells(Invocation(("device=cpu", *overrides.split()), script=tuple(script.split())))[0]
+
+
+def test_optuna_hears_each_return_value_and_goes_on_after_an_oom(app):
+    pytest.importorskip("hydra_plugins.hydra_optuna_sweeper")
+    outcome = app.app(
+        *LOCAL,
+        *("hydra/sweeper=optuna", "hydra.sweeper.n_trials=3", "hydra.sweeper.n_jobs=1"),
+        *("hydra.sweeper.direction=maximize", "hydra.sweeper.sampler.seed=0"),
+        *("hydra.launcher.ranks_per_node=1", "hydra.launcher.overrides=['memory.limit=8MiB']"),
+        "model.width=choice(32,4000000,48)",
+    )
+    assert outcome.code == 0, outcome.stderr
+    runs = app.results()
+    tried = [(run["config"]["script_config"]["model"]["width"], run["status"]) for run in runs]
+    assert (4000000, "oom") in tried[:-1] and len(tried) == 3
+    (found,) = app.folder.glob("multirun/*/*/optimization_results.yaml")
+    assert yaml.safe_load(found.read_text())["best_value"] == max(w for w, status in tried if status == "ok")
+    assert len({run["group"] for run in runs}) == 1 and len({run["output_dir"] for run in runs}) == 3
+
+
+def test_under_run_each_cell_has_a_folder_that_its_ranks_agree_on_and_its_true_config(app):
+    script = ("--", "train.py", "model=${size}", "+drawn=${seed}")
+    outcome = app("run", "-m", "+size=small,big", "--json", *script)
+    small, big = outcome.runs
+    assert hydra_apps.written(small) == [("first", 16, True)] * 2
+    assert hydra_apps.written(big) == [("first", 64, True)] * 2
+    config = big["config"]["script_config"]
+    assert (config["batch"], config["model"]["width"], config["drawn"]) == (4, 64, 0)
+    assert "${oc.select:seed}" in outcome.stderr
+    app("compare", "runs", "--html", "page.html", "--csv", "runs.csv")
+    shown = [path.read_text() for path in (app.folder / "page.html", app.folder / "runs.csv")]
+    assert "model.width=64" in shown[0] and not any("resnet18" in text for text in shown)
+    kept = [path.read_bytes() for path in app.folder.glob("runs/**/*") if path.is_file()]
+    assert not any(hydra_apps.TOKEN.encode() in content for content in [*kept, *map(str.encode, shown)])
+
+
+def test_a_misspelt_key_is_named_with_the_valid_ones_before_anything_is_queued(app):
+    (app.folder / "train.py").write_text(
+        "import hydra\nhydra.main('conf', 'config', version_base=None)(lambda _: None)()"
+    )
+    outcome = app.app("-m", "hydra/launcher=orchestrator_slurm", "hydra.launcher.nodez=2")
+    assert outcome.code == 2 and "Traceback" not in outcome.stderr
+    assert all(text in outcome.stderr for text in ("hydra.launcher.nodez", "mean nodes?", "partition"))
+    assert not (app.folder / "runs").exists()
+
+
+def test_an_app_that_does_not_use_it_imports_next_to_nothing_of_ours(app):
+    listing = "lambda _: print(*(name for name in sys.modules if name.startswith('orchestrator')))"
+    (app.folder / "train.py").write_text(
+        f"import hydra, sys\nhydra.main('conf', 'config', version_base=None)({listing})()"
+    )
+    assert "orchestrator.hydra_options" in (loaded := app.app().stdout.split())
+    assert set(loaded) <= {"orchestrator", "orchestrator.hydra_options", "orchestrator.renamed"}
+
+
+@pytest.mark.parametrize("name", hydra_options.KEYS)
+def test_the_plug_in_has_each_launchers_keys_and_defaults(name):
+    (cell,), _ = load_cells(Invocation((f"launcher={name}",)), "plan")
+    keys = schema.dump(cell.spec)["launcher"]
+    for key in ("name", "target", "settings"):
+        del keys[key]
+    assert hydra_options.KEYS[name] == keys | {"ranks_per_node": None}
+
+
+def test_the_snapshot_has_the_configs_the_targets_and_the_commit(app):
+    def git(*arguments):
+        command = ["git", "-c", "user.name=a", "-c", "user.email=a@example.org", *arguments]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+
+    (cell,) = cells_of("-- train.py")
+    assert snapshot.collect(cell.spec).git == {}
+    git("init"), git("add", "."), git("commit", "-m", "first")
+    Path("notes.txt").touch()
+    sources = snapshot.collect(cell.spec)
+    assert app.folder / "parts/models.py" in sources
+    assert Path("model/big.yaml") in sources.configs[app.folder / "conf"]
+    assert sources.git == {"commit": git("rev-parse", "HEAD"), "dirty": False}
+    hydra_apps.edit(app.folder)
+    assert snapshot.collect(cell.spec).git["dirty"]
+
+
+def test_wandb_is_told_a_scripts_arguments_and_no_workload(app):
+    (run,) = creating.lay_out(cells_of("+size=big baseline=false -- train.py model=${size}"))
+    told = json.dumps([fields.name(run, [run]), fields.config(run)])
+    assert "train.py model=big" in told and "resnet18" not in told and "optimizer" not in told
+
+
+@pytest.mark.parametrize(
+    ("line", "given"),
+    [
+        ("-- train.py ${seed}", "0"),
+        ("-- train.py ${name}", "${name}"),
+        ("-- train.py ${plan_timeout}", "${plan_timeout}"),
+        ("plan_timeout=9 -- train.py ${plan_timeout}", "9.0"),
+        ("name=mine -- train.py ${name}", "mine"),
+        ("+name=mine -- train.py ${name}", "mine"),
+        ("+name=12 -- train.py ${name}", "12"),
+        ("+name.first=a -- train.py ${name.first}", "a"),
+    ],
+)
+def test_a_key_added_since_the_release_is_substituted_only_when_set(app, line, given):
+    (cell,) = cells_of(line)
+    assert command_line(cell.spec) == ["train.py", given]
