@@ -59,8 +59,8 @@ def test_under_run_each_cell_has_a_folder_that_its_ranks_agree_on_and_its_true_c
     config = big["config"]["script_config"]
     assert (config["batch"], config["model"]["width"], config["drawn"]) == (4, 64, 0)
     assert "${oc.select:seed}" in outcome.stderr
-    app("compare", "runs", "--html", "page.html", "--csv", "runs.csv")
-    shown = [path.read_text() for path in (app.folder / "page.html", app.folder / "runs.csv")]
+    sheet = app("compare", "runs", "--html", "page.html", "--csv").stdout
+    shown = [(app.folder / "page.html").read_text(), sheet]
     assert "model.width=64" in shown[0] and not any("resnet18" in text for text in shown)
     kept = [path.read_bytes() for path in app.folder.glob("runs/**/*") if path.is_file()]
     assert not any(hydra_apps.TOKEN.encode() in content for content in [*kept, *map(str.encode, shown)])
