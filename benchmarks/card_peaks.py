@@ -37,6 +37,7 @@ def spec_of(row: dict[str, Any]) -> Spec:
     overrides, _, script = row["arguments"].partition("-- ")
     on_node = min(row["world"], 8)
     words = [*shlex.split(overrides), f"gpu={row['gpu']}", f"launcher.ranks_per_node={on_node}"]
+    words += ["data.prefetch=false"] * (not script)  # as they were measured
     words += [f"launcher.nodes={row['world'] // on_node}"]
     words += [f"launcher.python={python}" for python in filter(None, [os.environ.get("CARD_PYTHON")])]
     with contextlib.chdir(CARDS):

@@ -64,7 +64,9 @@ def built(overrides: str) -> Training:
 
 def with_batch_on_card(training: Training) -> Training:
     batch = training.to_device(next(training.batches))
-    return dataclasses.replace(training, batches=itertools.repeat(batch), to_device=lambda same: same)  # type: ignore[arg-type]
+    return dataclasses.replace(
+        training, batches=itertools.repeat(batch), to_device=lambda same: same, feed=None
+    )  # type: ignore[arg-type]
 
 
 def checkpointed_by_hand(training: Training) -> Training:

@@ -55,6 +55,7 @@ MODULES = {
     **_each("script.", "script.watch.", "hooks internals steps"),
     "tracking.story": "tracking.related",
     **_each("train.algoperf_", "train.algoperf.", "api search workload"),
+    "train.parallel": "parallel.layout",
 }
 
 NAMES = {
@@ -72,7 +73,7 @@ NAMES = {
     "launch.slurm:SlurmRequest": "launch.slurm.launcher:SlurmRequest",
     **_each("memory.attribution:", "memory.attribution.probe:", "Attributor FIRST_STEPS"),
     "memory.meter:open_meter": "memory.meters:open_meter",
-    "predict.collectives:parallelize": "train.parallel:parallelize",
+    "predict.collectives:parallelize": "parallel.layout:parallelize",
     "predict.forecast:Forecaster": "predict.predictor:Predictor",
     "predict.plan:UntraceableError": "errors:UntraceableError",
     "predict.rehearsal:explained": "tracing.errors:explained",
@@ -96,6 +97,8 @@ NAMES = {
     "script.rank:meet_model": "script.rank:attach_to_model",
     "tracking.story:Story": "tracking.related:RelatedRuns",
     "train.algoperf:Submission": "train.algoperf.submission:Submission",
+    **_each("train.checkpoint:", "train.checkpoint_state:", "FORMAT"),
+    **_each("train.parallel:", "train.optimizers:", "local_optimizer optimizer_for"),
 }
 
 

@@ -12,7 +12,7 @@ from orchestrator.schema import Bytes, other_keys, setting
 
 _BESIDE_THE_WORK = (
     *("checkpoint", "wandb", "steps", "seed", "baseline", "baseline_steps", "check_plan", "on_oom"),
-    *("max_recoveries", "hang_timeout", "plan_timeout", "out", "name"),
+    *("max_recoveries", "hang_timeout", "plan_timeout", "out", "name", "init_from"),
 )
 
 
@@ -35,6 +35,7 @@ class DataSpec:
     path: str | None = setting(None, "The folder or file to read.")
     workers: int = setting(0, "Loader processes for each rank.", least=0, most=256)
     encoding: str | None = setting(None, "A text file's encoding; detected by default.")
+    prefetch: bool = setting(True, "Copy the next batch to the card during this step, if there is room.")
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,8 @@ class OptimizerSpec:
     implementation: Literal["foreach", "loop", "fused"] = setting(
         "foreach", "Pinned, since torch's default differs by device and `foreach` needs temporaries."
     )
+    target: str | None = setting(None, "Any optimizer class, in place of `name`'s: `torch.optim.RMSprop`.")
+    args: dict[str, Any] = setting({}, "For that class: `+optimizer.args.KEY=VALUE`.")
     submission_path: str | None = setting(None, "An AlgoPerf submission's Python file.")
     tuning_search_space: str | None = setting(None, "That submission's search space, a JSON file.")
     trial: int = setting(0, "The point of the search space to run, from 0.", least=0, most=100_000)
@@ -76,6 +79,11 @@ class CompileSpec:
     def is_eager(self) -> bool:
         return self.backend is None and self.wrapper is None
 
+    @property
+    def uses_cuda_graphs(self) -> bool:
+        asked = self.backend == "cudagraphs" or self.mode in ("reduce-overhead", "max-autotune")
+        return asked or bool(schema.flatten(self.options).get("triton.cudagraphs"))
+
 
 @dataclass(frozen=True)
 class PrecisionSpec:
@@ -91,6 +99,15 @@ class ParallelSpec:
     bucket_cap_mb: float = setting(25.0, "Size of DDP's gradient buckets, in MiB.", least=0.001)
     gradient_as_bucket_view: bool = setting(False, "Keep gradients inside DDP's buckets, not beside them.")
     find_unused_parameters: bool = setting(False, "Allow parameters that get no gradient.")
+    tensor: int = setting(1, "Ranks that split each layer between them.", least=1)
+    pipeline: int = setting(1, "Stages that split the layers; `accumulate` gives the micro-batches.", least=1)
+    replicate: int = setting(1, "Copies of the sharded model: `zero` and `fsdp` shard within each.", least=1)
+    mixed_precision: bool = setting(False, "Under FSDP, gather and compute in the autocast type.")
+
+    @property
+    def model_ranks(self) -> int:
+        """The ranks that work on the same examples."""
+        return self.tensor * self.pipeline
 
 
 @dataclass(frozen=True)
@@ -164,6 +181,9 @@ class CheckpointSpec:
     every: int | None = setting(None, "Write a checkpoint every so many steps.", least=0)
     dir: str | None = setting(None, "A folder that all nodes reach; the run folder by default.")
     keep: int = setting(2, "How many of the newest checkpoints to keep.", least=1)
+    final: Literal["auto"] | bool = setting(
+        "auto", "Write one after the last step; `auto` does unless the data is the built-in noise."
+    )
 
 
 @dataclass(frozen=True)
@@ -192,6 +212,8 @@ class Spec:
     wandb: WandbSpec = field(default_factory=WandbSpec)
     batch_size: int = setting(16, "Examples in one optimizer step, over all ranks.", least=1, most=2**31)
     accumulate: int = setting(1, "Micro-batches in one optimizer step.", least=1)
+    offload: Literal["none", "activations", "optimizer"] = setting("none", "What waits in host memory.")
+    init_from: str | None = setting(None, "A RUN, or a folder from `export`, to take the weights from.")
     steps: int = setting(20, "Optimizer steps, counted from 1.", least=1, most=2**53)
     mode: Literal["train", "inference"] = setting("train", "Inference runs forward only, without gradients.")
     seed: int = setting(0, "Seed of the weights, the data order and dropout.", least=0, most=2**31)
@@ -220,8 +242,20 @@ class Spec:
         return self.launcher.nodes * (self.launcher.ranks_per_node or 1)
 
     @property
+    def data_ranks(self) -> int:
+        """How many different parts a batch is split into."""
+        return max(1, self.world_size // self.parallel.model_ranks)
+
+    @property
     def batch_per_rank(self) -> int:
-        return self.batch_size // self.world_size
+        return self.batch_size // self.data_ranks
+
+    @property
+    def has_final_checkpoint(self) -> bool:
+        if self.checkpoint.final != "auto":
+            return self.checkpoint.final
+        is_noise = self.data.name == "synthetic" and (self.workload.target or "").startswith("orchestrator.")
+        return self.mode == "train" and self.optimizer.name != "none" and not is_noise
 
     @property
     def work(self) -> Spec:
@@ -231,7 +265,8 @@ class Spec:
             ranks_per_node=self.launcher.ranks_per_node,
             python=self.launcher.python,
         )
-        optimizer = OptimizerSpec(self.optimizer.name, implementation=self.optimizer.implementation)
+        kept = ("name", "implementation", "target", "args")
+        optimizer = OptimizerSpec(**{name: getattr(self.optimizer, name) for name in kept})
         usual = {name: getattr(Spec(), name) for name in _BESIDE_THE_WORK}
         return dataclasses.replace(self, launcher=launcher, optimizer=optimizer, **usual)
 

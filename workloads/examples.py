@@ -18,7 +18,8 @@ from torch.utils.data import DataLoader, Dataset
 
 from orchestrator.errors import InputError
 
-Arrays = tuple[np.ndarray, np.ndarray]
+Arrays = tuple[Any, Any]
+"""numpy's, or pinned tensors."""
 Key = tuple[int, ...]
 
 
@@ -74,4 +75,4 @@ class _Reader(Dataset[Any]):
         except InputError as error:
             # Raised in a worker, it would reach the user wrapped in that worker's traceback.
             return error
-        return torch.from_numpy(inputs), torch.from_numpy(targets)
+        return torch.as_tensor(inputs), torch.as_tensor(targets)

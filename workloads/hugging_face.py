@@ -1,33 +1,28 @@
-"""Causal and masked language models and image classifiers from `transformers`, by name."""
+"""Language models and classifiers from `transformers`, by name."""
 
 from __future__ import annotations
 
 import contextlib
-import copy
 import functools
-import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 import transformers
-from torch import nn
+from torch import Tensor, nn
+from torch.nn import functional
 
-from orchestrator.errors import InputError, suggest
+from orchestrator.errors import InputError
 from orchestrator.spec import DataSpec
 from orchestrator.workloads import text
-from orchestrator.workloads.base import ImageClassifier, LanguageModel, Workload, first_line, shapes_only
+from orchestrator.workloads.base import Batch, ImageClassifier, LanguageModel, Workload
 from orchestrator.workloads.examples import Examples
+from orchestrator.workloads.hf_source import Source
 from orchestrator.workloads.images import IMAGENET, Normalization
 from orchestrator.workloads.settings import HuggingFaceSettings
 
-# In the order that settles a config which names no head: BERT can be causal too, but seldom is.
-_TASKS = {
-    "image_classification": ("ForImageClassification", "MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING"),
-    "masked_lm": ("ForMaskedLM", "MODEL_FOR_MASKED_LM_MAPPING"),
-    "causal_lm": ("ForCausalLM", "MODEL_FOR_CAUSAL_LM_MAPPING"),
-}
 _LONGEST_DEFAULT_SEQUENCE = 2048
 _CHARACTERS_AT_ONCE = 2**20
 
@@ -42,85 +37,42 @@ def hugging_face_workload(
     **settings: Any,
 ) -> Workload:
     """The workload for the model's task, which only its config can tell."""
-    source = Source(name, HuggingFaceSettings(**settings))
+    source = Source(name, HuggingFaceSettings(**settings), has_labels=(data or DataSpec()).name != "text")
     if source.task == "image_classification":
         return Classifier(source, image_size, num_classes, data, seed, settings)
-    return (MaskedLanguageModel if source.task == "masked_lm" else CausalLanguageModel)(
-        source, seq_len, data, seed
-    )
+    if source.task == "sequence_classification":
+        return TextClassifier(source, seq_len, data, seed, num_classes)
+    classes = {"masked_lm": MaskedLanguageModel, "seq2seq_lm": SequenceToSequence}
+    return classes.get(source.task, CausalLanguageModel)(source, seq_len, data, seed)
 
 
-class Source:
-    """A Hub repository, a folder, or a bare model type such as `llama`. Its own code is never run."""
+class _FromSource:
+    """The optional methods of a workload, which its source answers."""
 
-    def __init__(self, name: str, settings: HuggingFaceSettings) -> None:
-        self.name, self.settings = name, settings
-        self.has_files = settings.pretrained or name not in transformers.CONFIG_MAPPING or Path(name).exists()
-        self.config = self._read_config()
-        self.task = self._choose_task()
+    source: Source
 
-    def load(self, auto_class: Any, what: str, **options: Any) -> Any:
-        with self._explained(what):
-            return auto_class.from_pretrained(self.name, trust_remote_code=False, **options)
+    def tensor_plan(self, model: nn.Module) -> dict[str, str]:
+        return self.source.tensor_plan(model)
 
-    def model(self, **changes: Any) -> nn.Module:
-        config = copy.deepcopy(self.config)
-        for key, value in (changes | {"use_cache": False}).items():
-            if hasattr(config, key):
-                setattr(config, key, value)
-        auto_class = getattr(transformers, f"AutoModel{_TASKS[self.task][0]}")
-        if not self.settings.pretrained or shapes_only():
-            with self._explained("architecture"):
-                return auto_class.from_config(config).float()
-        model = self.load(auto_class, "weights", config=config, ignore_mismatched_sizes=True).float()
-        # Loaded weights are views of a mapped file, which the CPU's meter would not count.
-        for tensor in itertools.chain(model.parameters(), model.buffers()):
-            tensor.data = tensor.data.clone()
-        return model.train()
+    def pipeline_plan(self, model: nn.Module) -> dict[str, str]:
+        return self.source.pipeline_plan(model)
 
-    def _read_config(self) -> Any:
-        if self.has_files:
-            config = self.load(transformers.AutoConfig, "config")
-        else:
-            config = transformers.AutoConfig.for_model(self.name)
-        for key in self.settings.args:
-            if not hasattr(config, key):
-                keys = [*config.to_dict(), *config.attribute_map]
-                raise InputError(
-                    f"workload.args.{key}: {self.name} has no such setting; {suggest(key, keys)}"
-                )
-        with self._explained("config"):
-            if self.has_files:
-                config.update(self.settings.args)
-                return config
-            # Built anew, so that what a config derives, such as the size of a head, follows the changes.
-            return transformers.AutoConfig.for_model(self.name, **self.settings.args)
+    def read_export(self, folder: Path) -> dict[str, Tensor]:
+        return self.source.read_export(folder)
 
-    def _choose_task(self) -> str:
-        able = [
-            task for task, (_, table) in _TASKS.items() if type(self.config) in getattr(transformers, table)
-        ]
-        if self.settings.task in able:
-            return self.settings.task
-        if self.settings.task != "auto" or not able:
-            fix = f"set workload.task to {' or '.join(able)}" if able else "write a workload class for it"
-            wanted = ", ".join(_TASKS) if self.settings.task == "auto" else self.settings.task
-            raise InputError(f"{self.name} ({self.config.model_type}) has no head for {wanted}; {fix}")
-        saved_as = "".join(self.config.architectures or ()).replace("LMHeadModel", "ForCausalLM")
-        return next((task for task in able if _TASKS[task][0] in saved_as), able[0])
+    def export(self, model: nn.Module, folder: Path, init_from: str | None) -> None:
+        self.source.export(model, folder, init_from)
+        with contextlib.suppress(InputError):  # a model may come without one
+            if preprocessor := self.source.has_files and self._preprocessor():
+                preprocessor.save_pretrained(folder)
 
-    @contextlib.contextmanager
-    def _explained(self, what: str) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, ValueError, TypeError, ImportError) as error:
-            raise InputError(
-                f"cannot load the {what} of {self.name}: {first_line(error)}; check workload.name and "
-                "workload.args, and that the Hub or its cache in HF_HOME can be reached"
-            ) from error
+    def _preprocessor(self) -> Any:
+        tokenizer = self.source.load(transformers.AutoTokenizer, "tokenizer")
+        # For a folder with no tokenizer files, transformers makes one that knows only its special tokens.
+        return tokenizer if len(tokenizer) > len(tokenizer.all_special_tokens) else None
 
 
-class Classifier(ImageClassifier):
+class Classifier(_FromSource, ImageClassifier):
     settings_type = HuggingFaceSettings
 
     def __init__(
@@ -141,12 +93,15 @@ class Classifier(ImageClassifier):
     def normalization(self) -> Normalization:
         if not self.settings.pretrained:
             return IMAGENET
-        processor = self.source.load(transformers.AutoImageProcessor, "image processor")
+        processor = self._preprocessor()
         mean, std = getattr(processor, "image_mean", None), getattr(processor, "image_std", None)
         return Normalization(tuple(mean), tuple(std)) if mean and std else IMAGENET
 
+    def _preprocessor(self) -> Any:
+        return self.source.load(transformers.AutoImageProcessor, "image processor")
 
-class CausalLanguageModel(LanguageModel):
+
+class CausalLanguageModel(_FromSource, LanguageModel):
     def __init__(self, source: Source, seq_len: int | None, data: DataSpec | None, seed: int) -> None:
         self.source = source
         config = source.config.get_text_config()
@@ -160,6 +115,19 @@ class CausalLanguageModel(LanguageModel):
     def model(self) -> nn.Module:
         return self.source.model()
 
+    @property
+    def stored_model(self) -> Callable[[], nn.Module] | None:
+        return self.source.stored_model if self.source.settings.pretrained else None
+
+    @property
+    def batch_effect(self) -> str | None:
+        return "the experts' auxiliary loss" if self.source.auxiliary_weight else None
+
+    def loss(self, outputs: Any, targets: Tensor, **options: Any) -> Tensor:
+        loss, auxiliary = super().loss(outputs, targets, **options), getattr(outputs, "aux_loss", None)
+        is_added = self.source.auxiliary_weight and isinstance(auxiliary, Tensor)
+        return loss + self.source.auxiliary_weight * auxiliary if is_added else loss
+
     def tokenize(self, content: str) -> text.Tokens:
         if self.tokenizer is None:
             return super().tokenize(content)
@@ -170,11 +138,7 @@ class CausalLanguageModel(LanguageModel):
     @functools.cached_property
     def tokenizer(self) -> Any:
         """None where tokens are bytes or noise."""
-        if not self.source.has_files or self.data.name != "text":
-            return None
-        tokenizer = self.source.load(transformers.AutoTokenizer, "tokenizer")
-        # For a folder with no tokenizer files, transformers makes one that knows only its special tokens.
-        return tokenizer if len(tokenizer) > len(tokenizer.all_special_tokens) else None
+        return self._preprocessor() if self.source.has_files and self.data.name == "text" else None
 
 
 class MaskedLanguageModel(CausalLanguageModel):
@@ -182,6 +146,60 @@ class MaskedLanguageModel(CausalLanguageModel):
         mask = getattr(self.tokenizer, "mask_token_id", None)
         mask = self.vocab_size - 1 if mask is None else mask
         return text.MaskedSequences(super().examples(held_out), mask, self.vocab_size)
+
+
+class SequenceToSequence(CausalLanguageModel):
+    """Reads `seq_len` tokens, and writes the `seq_len` that follow."""
+
+    def __init__(self, source: Source, seq_len: int | None, data: DataSpec | None, seed: int) -> None:
+        super().__init__(source, seq_len or getattr(source.config, "n_positions", None), data, seed)
+        self.seq_len *= 2
+
+    def example(self, size: int) -> Batch:
+        return self._halves(super().example(size))
+
+    def batches(self, size: int, rank: int, world_size: int, start: int = 0) -> Iterator[Batch]:
+        return map(self._halves, super().batches(size, rank, world_size, start))
+
+    def eval_batches(self, size: int, rank: int, world_size: int) -> Iterator[Batch]:
+        return map(self._halves, super().eval_batches(size, rank, world_size))
+
+    def _halves(self, batch: Batch) -> Batch:
+        read, written = (half.contiguous() for half in batch[0].chunk(2, 1))
+        first = getattr(self.source.config, "decoder_start_token_id", None) or 0
+        return {
+            "input_ids": read,
+            "decoder_input_ids": functional.pad(written[:, :-1], (1, 0), value=first),
+        }, written
+
+
+class TextClassifier(CausalLanguageModel):
+    """On noise alone, for its memory and speed: `data=text` has no labels."""
+
+    stored_model = None
+
+    def __init__(
+        self, source: Source, seq_len: int | None, data: DataSpec | None, seed: int, num_classes: int | None
+    ) -> None:
+        super().__init__(source, seq_len, data, seed)
+        self.num_classes = num_classes or source.config.num_labels
+
+    def model(self) -> nn.Module:
+        is_new = self.num_classes != self.source.config.num_labels
+        return self.source.model(**{"num_labels": self.num_classes} if is_new else {})
+
+    def example(self, size: int) -> Batch:
+        tokens = torch.full((size, self.seq_len), self._end or 0)
+        return tokens, torch.zeros(size, dtype=torch.int64)
+
+    def examples(self, held_out: bool) -> Examples:
+        return text.LabelledSequences(super().examples(held_out), self.num_classes, self._end)
+
+    @property
+    def _end(self) -> int | None:
+        """An encoder and decoder classifies by this token, which every example must have once."""
+        config = self.source.config
+        return config.eos_token_id if config.is_encoder_decoder else None
 
 
 def _pieces(content: str) -> Iterator[str]:

@@ -7,8 +7,10 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image, ImageOps
 
 from orchestrator.errors import InputError
@@ -55,8 +57,16 @@ class SyntheticImages:
         return _SYNTHETIC_COUNT
 
     def read(self, indices: np.ndarray, key: Key) -> Arrays:
-        windows = np.lib.stride_tricks.sliding_window_view(self.noise, math.prod(self.shape))
-        return windows[indices].reshape(-1, *self.shape), self.labels[indices]
+        shape, length = (len(indices), *self.shape), math.prod(self.shape)
+        # For a card, straight into the memory that it is copied from.
+        batch: Any = (
+            torch.empty(shape, pin_memory=True)
+            if torch.cuda.is_initialized()
+            else np.empty(shape, np.float32)
+        )
+        for image, start in zip(np.asarray(batch).reshape(-1, length), indices, strict=True):
+            image[:] = self.noise[start : start + length]
+        return batch, self.labels[indices]
 
 
 class ImageFolder:

@@ -18,6 +18,8 @@ from orchestrator.spec import DataSpec, Spec
 
 DEFAULT_CLASSES = 1000
 FASHION_MNIST_CLASSES = 10
+_LOSS_CHUNKS = "Compute a language model's head and loss in so many chunks of tokens."
+_LORA = "Train LoRA adapters of this rank on the linear layers, and freeze the rest."
 
 # layers, width, heads
 VIT_SIZES = {
@@ -109,9 +111,15 @@ class TimmSettings(LibrarySettings):
 
 @dataclass(frozen=True)
 class HuggingFaceSettings(LibrarySettings):
-    task: Literal["auto", "causal_lm", "masked_lm", "image_classification"] = setting(
-        "auto", "The head and loss; `auto` follows the model's config."
+    task: Literal[
+        "auto", "causal_lm", "masked_lm", "seq2seq_lm", "sequence_classification", "image_classification"
+    ] = setting("auto", "The head and loss; `auto` follows the model's config.")
+    follows_config: bool = setting(
+        False,
+        "Let `auto` choose among all five tasks, and add the auxiliary loss of experts. Off in 0.1's runs.",
     )
+    loss_chunks: int = setting(1, _LOSS_CHUNKS, least=1, most=1024)
+    lora: int | None = setting(None, _LORA, least=1)
 
     def faults(self, spec: Spec) -> Iterator[Fault]:
         yield from _extra_faults(spec, "transformers", extra="hf")
@@ -119,7 +127,12 @@ class HuggingFaceSettings(LibrarySettings):
             yield Fault(
                 "workload.name", None, "name a Hub repository or a folder, such as distilbert/distilgpt2"
             )
-        if self.task == "image_classification":
+        yield from _lora_faults(spec, self.lora)
+        if self.task == "sequence_classification" and spec.data.name != "synthetic":
+            yield Fault(
+                "data", spec.data.name, "it has no labels for a text classifier; write a workload class"
+            )
+        elif self.task == "image_classification":
             yield from _image_faults(spec)
         elif self.task != "auto" or spec.data.name == "text":
             yield from _language_faults(spec)
@@ -146,6 +159,8 @@ class GptSettings:
     heads: int | None = setting(None, "Attention heads, in place of the preset's.", least=1)
     vocab_size: int | None = setting(None, "Vocabulary, in place of the preset's.", least=2)
     dropout: float = setting(0.0, "Dropout, in attention and after each layer.", least=0, most=1)
+    loss_chunks: int = setting(1, _LOSS_CHUNKS, least=1, most=1024)
+    lora: int | None = setting(None, _LORA, least=1)
 
     def shape(self, seq_len: int | None) -> GptShape:
         given = {key: getattr(self, key) for key in ("layers", "width", "heads", "vocab_size")}
@@ -154,6 +169,7 @@ class GptSettings:
 
     def faults(self, spec: Spec) -> Iterator[Fault]:
         yield from _language_faults(spec)
+        yield from _lora_faults(spec, self.lora)
         shape = self.shape(spec.workload.seq_len)
         if shape.width % shape.heads:
             yield Fault("workload.width", shape.width, f"must be a multiple of workload.heads={shape.heads}")
@@ -195,6 +211,11 @@ def _runs_here(spec: Spec) -> bool:
 def _extra_faults(spec: Spec, package: str, extra: str) -> Iterator[Fault]:
     if _runs_here(spec) and importlib.util.find_spec(package) is None:
         yield Fault("workload", extra, f"needs {package}; install it with `pip install {package}`")
+
+
+def _lora_faults(spec: Spec, rank: int | None) -> Iterator[Fault]:
+    if rank and _runs_here(spec) and importlib.util.find_spec("peft") is None:
+        yield Fault("workload.lora", rank, "needs peft; install it with `pip install peft`")
 
 
 def _name_faults(spec: Spec, package: str, name: str | None, example: str) -> Iterator[Fault]:

@@ -67,6 +67,25 @@ class MaskedSequences:
         return inputs, targets
 
 
+@dataclass(frozen=True)
+class LabelledSequences:
+    """A sequence's class follows from its first token. An `end` token stands last, and nowhere else."""
+
+    sequences: Examples
+    classes: int
+    end: int | None
+
+    def __len__(self) -> int:
+        return len(self.sequences)
+
+    def read(self, indices: np.ndarray, key: Key) -> Arrays:
+        inputs, _ = self.sequences.read(indices, key)
+        if self.end is not None:
+            inputs[inputs == self.end] = int(self.end == 0)
+            inputs[:, -1] = self.end
+        return inputs, inputs[:, 0] % self.classes
+
+
 def synthetic_tokens(length: int, vocab_size: int, key: Key) -> Sequences:
     return Sequences(
         np.random.default_rng(key).integers(vocab_size, size=_SYNTHETIC_COUNT + length), length, 1

@@ -82,6 +82,13 @@ class VisionTransformer(ImageClassifier):
             num_classes=self.num_classes,
         )
 
+    def tensor_plan(self, model: nn.Module) -> dict[str, str]:
+        layers = {"": "sequence", ".self_attention": "attention", ".mlp.0": "colwise", ".mlp.3": "rowwise"}
+        return {f"encoder.layers.*{name}": style for name, style in layers.items()}
+
+    def pipeline_plan(self, model: nn.Module) -> dict[str, str]:
+        return {"encoder.layers.*": "block"}
+
 
 class AlgoPerfResNet(ImageClassifier):
     """ResNet-50 v1.5 with the activations and initial weights of AlgoPerf's `imagenet_resnet` workloads."""

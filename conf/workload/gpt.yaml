@@ -7,3 +7,5 @@ width: null
 heads: null
 vocab_size: null
 dropout: 0.0
+loss_chunks: 1
+lora: null

@@ -2,6 +2,9 @@ name: null
 target: orchestrator.workloads.hugging_face:hugging_face_workload
 settings: orchestrator.workloads.settings:HuggingFaceSettings
 task: auto
+follows_config: true
+loss_chunks: 1
+lora: null
 pretrained: false
 args: {}
 label_smoothing: 0.0

@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from orchestrator import plugins, schema, secrets
+from orchestrator.config import layouts
 from orchestrator.errors import Fault, InputError
 from orchestrator.spec import LauncherSpec, Spec, WorkloadSpec
 
@@ -32,7 +33,8 @@ def faults(spec: Spec, purpose: str, given: Collection[str]) -> Iterator[Fault]:
 
 
 def workload_faults(spec: Spec, purpose: str, given: Collection[str]) -> Iterator[Fault]:
-    if purpose != "fit":
+    yield from (layout := list(layouts.faults(spec)))
+    if purpose != "fit" and not layout:
         yield from _batch(spec)
     yield from _data(spec, must_be_here=purpose != "plan" and spec.launcher.name == "local")
     yield from _combinations(spec)
@@ -44,6 +46,7 @@ def plugin_faults(spec: Spec) -> Iterator[Fault]:
         "workload.target": spec.workload.target,
         "compile.wrapper": spec.compile.wrapper,
         "recompute.cost": spec.recompute.cost,
+        "optimizer.target": spec.optimizer.target,
     }
     if not spec.workload.target:
         yield Fault("workload.target", None, "name your class, as in workload.target=my_file.py:MyWorkload")
@@ -127,12 +130,11 @@ def _launcher(spec: Spec) -> Iterator[Fault]:
 
 
 def _batch(spec: Spec) -> Iterator[Fault]:
-    over = f"{spec.world_size} rank(s)" + (
-        f" and accumulate={spec.accumulate}" if spec.accumulate > 1 else ""
-    )
+    ranks = f"{spec.data_ranks} {'data-parallel ' * (spec.parallel.model_ranks > 1)}rank(s)"
+    over = ranks + (f" and accumulate={spec.accumulate}" if spec.accumulate > 1 else "")
     sizes = (
-        ("batch_size", spec.batch_size, spec.world_size * spec.accumulate, over),
-        ("eval.batch_size", spec.eval.batch_size, spec.world_size, f"{spec.world_size} rank(s)"),
+        ("batch_size", spec.batch_size, spec.data_ranks * spec.accumulate, over),
+        ("eval.batch_size", spec.eval.batch_size, spec.data_ranks, ranks),
     )
     for key, size, unit, shared_by in sizes:
         if size and size % unit:
@@ -161,12 +163,18 @@ def _data(spec: Spec, must_be_here: bool) -> Iterator[Fault]:
 
 def _combinations(spec: Spec) -> Iterator[Fault]:
     optimizer, compiler, recompute = spec.optimizer, spec.compile, spec.recompute
-    if optimizer.momentum is not None and optimizer.name != "sgd":
+    if optimizer.momentum is not None and optimizer.name != "sgd" and not optimizer.target:
         yield Fault(
             "optimizer.momentum",
             optimizer.momentum,
             f"only sgd has it; {optimizer.name} takes optimizer.betas",
         )
+    if optimizer.target and optimizer.name in ("none", "algoperf"):
+        yield Fault(
+            "optimizer.target", optimizer.target, f"optimizer={optimizer.name} builds none; leave that out"
+        )
+    if optimizer.args and not optimizer.target:
+        yield Fault("optimizer.args", optimizer.args, "they are for optimizer.target; name a class there")
     if optimizer.name == "nadamw" and optimizer.implementation == "fused":
         yield Fault(
             "optimizer.implementation", "fused", "nadamw has no fused kernel; choose from foreach, loop"

@@ -4,32 +4,30 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import json
 import os
-import subprocess
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
-from orchestrator import schema, withheld
+from orchestrator import schema
 from orchestrator.analysis import store
 from orchestrator.config.cell import Cell, Invocation
 from orchestrator.config.loading import load_changes
+from orchestrator.control import probing
 from orchestrator.control.creating import is_requested
 from orchestrator.errors import ConfigError, Fault
-from orchestrator.interpreter import module_command
 from orchestrator.record import checkpoints
 from orchestrator.record.folder import Run
 from orchestrator.spec import Spec
 
-_PROBE_SECONDS, _MARK = 120, "misfit: "
 _NAMED_AT_SUBMISSION = {
     "out": "a run stays in its folder",
     "baseline": "a run keeps its baseline",
+    "init_from": "a run keeps its initial weights",
     "workload.name": "that is another model",
     "workload.target": "a run keeps the code that it was submitted with",
 }
 _IN_A_CHECKPOINT = {
     "optimizer.name": "holds another optimizer's state",
+    "optimizer.target": "holds another optimizer's state",
     "mode": "was written in the other mode",
     "seed": "holds the random state and the data order of the old one",
     "data.name": "holds a position in other data",
@@ -52,6 +50,8 @@ def changes_for(runs: Sequence[Run], invocation: Invocation) -> dict[str, Cell]:
                 cell = changes[run.id] = load_changes(run.latest().spec, asked)
                 if faults := list(_faults(run, cell.spec)):
                     raise ConfigError(faults)
+                if cell.spec.parallel != run.latest().spec.parallel:
+                    probing.check_models([dataclasses.replace(cell.spec, init_from=None)], run.code_dir)
     return changes
 
 
@@ -70,14 +70,21 @@ def _faults(run: Run, new: Spec) -> Iterator[Fault]:
     checkpoint = f"the checkpoint of step {step}"
     for key in filter(changed.__contains__, _IN_A_CHECKPOINT):
         yield Fault(key.removesuffix(".name"), after[key], f"{checkpoint} {_IN_A_CHECKPOINT[key]}{afresh}")
-    if new.world_size != old.world_size:
+    if new.world_size != old.world_size and old.optimizer.name == "algoperf":
         for key in filter(changed.__contains__, ("launcher.nodes", "launcher.ranks_per_node")):
-            yield Fault(key, after[key], f"{checkpoint} needs {old.world_size} rank(s) in all{afresh}")
+            yield Fault(
+                key, after[key], f"{checkpoint} holds a submission's state for each of its ranks{afresh}"
+            )
     if new.steps < step and "steps" in changed:
         yield Fault("steps", new.steps, f"{checkpoint} is past that")
     of_the_model = [key for key in changed if key.startswith("workload.") and key not in _NAMED_AT_SUBMISSION]
     is_same_code = new.workload.target == old.workload.target
-    if saved and of_the_model and is_same_code and (misfit := _misfit(run, new, saved[step])):
+    if (
+        saved
+        and of_the_model
+        and is_same_code
+        and (misfit := probing.objection("misfit", new, run.code_dir, saved[step]))
+    ):
         for key in of_the_model:
             yield Fault(key, after.get(key), f"{checkpoint} is of another model: {misfit}{afresh}")
 
@@ -92,20 +99,3 @@ def _step_saved_elsewhere(run: Run) -> int:
     if not (section.dir and section.every) or run.checkpoint_dir.exists():
         return 0
     return store.load(run).steps_done // section.every * section.every
-
-
-def _misfit(run: Run, spec: Spec, checkpoint: Path) -> str | None:
-    """None also where the model cannot be built here. The ranks look again before they load anything."""
-    command = module_command("orchestrator.train.checkpoint_probe", spec.launcher.python)
-    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-        answer = subprocess.run(
-            [*command, str(run.code_dir), str(checkpoint), _MARK],
-            input=json.dumps(schema.dump(spec)),
-            env=os.environ | withheld.reveal(spec.launcher.env) | {"ORCHESTRATOR_PLANNING": "1"},
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=_PROBE_SECONDS,
-        )
-        return answer.stdout.partition(_MARK)[2].strip() or None
-    return None

@@ -16,6 +16,7 @@ from typing import Any
 from orchestrator import processes, schema
 from orchestrator.analysis import store
 from orchestrator.config.cell import Cell
+from orchestrator.control.exporting import with_weights_found
 from orchestrator.errors import InputError, warn
 from orchestrator.interpreter import copy_runtime, needs_runtime
 from orchestrator.record import app_configs, lookup, snapshot
@@ -30,6 +31,7 @@ _NAMES_CODE = re.compile(r"[A-Za-z_]\.[A-Za-z_]|conf|://")
 def lay_out(cells: Sequence[Cell], group: str | None = None) -> list[Run]:
     """The runs of these cells, each twin before its arms. Nothing is written."""
     group, now = group or new_id(), time.time()
+    cells = [dataclasses.replace(cell, spec=with_weights_found(cell.spec)) for cell in cells]
     started = datetime.datetime.fromtimestamp(now).astimezone().isoformat()
     folders = collections.Counter(_named_output_folder(cell.spec) for cell in cells)
 
@@ -81,6 +83,7 @@ def write_folders(runs: Sequence[Run], code: snapshot.Sources | None = None) -> 
             spec.workload.target,
             spec.compile.wrapper,
             spec.recompute.cost,
+            spec.optimizer.target,
             spec.optimizer.submission_path,
             spec.job.program,
             tuple(word for word in spec.script if _NAMES_CODE.search(word)),

@@ -146,6 +146,7 @@ def _for_trial(cell: Cell) -> Cell:
             "steps": device_of(spec).settling_steps,
             "eval.every": 2 if evaluates else None,
             "checkpoint.every": None,
+            "checkpoint.final": False,
         }
     return Cell(spec.changed(changes), cell.overrides)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from orchestrator.control import creating, lifecycle, planning
+from orchestrator.control import creating, lifecycle, planning, probing
 from orchestrator.control.launchers import by_launcher
 from orchestrator.record.folder import Run
 from orchestrator.record.snapshot import Sources
@@ -12,6 +12,7 @@ from orchestrator.record.snapshot import Sources
 
 def submit(runs: Sequence[Run], is_sweep: bool, detach: bool, code: Sources | None = None) -> None:
     """Raises PredictedOom, with nothing written, if one of them clearly cannot fit."""
+    probing.check_models([run.spec for run in runs])
     plans = planning.check(runs, is_sweep)
     lifecycle.start(runs, detach, before_sending=lambda: planning.save(runs, plans), code=code)
 

@@ -13,6 +13,7 @@ import torch
 
 from orchestrator import plugins, schema
 from orchestrator.errors import InputError, UntraceableError
+from orchestrator.parallel.layout import sharing_of
 from orchestrator.predict.plan import Verdict
 from orchestrator.predict.replay import DeviceMemory, Replay
 from orchestrator.predict.timing import step_seconds
@@ -127,13 +128,26 @@ class Candidates:
         traits: dict[str, Any] = {
             "keeps_gradients": spec.accumulate > 1 or in_buckets or spec.optimizer.name == "none",
             "compiled": spec.compile.backend is not None,
-            "sharded": spec.parallel.name == "fsdp",
+            "sharded": sharing_of(spec).shards_weights or spec.parallel.pipeline > 1,
         }
         size = spec.batch_per_rank // spec.accumulate
-        key = _key(size, traits, spec.precision, spec.recompute.cost, spec.device, spec.gpu)
+        key = _key(
+            size,
+            traits,
+            spec.precision,
+            spec.recompute.cost,
+            spec.device,
+            spec.gpu,
+            spec.workload,
+            spec.parallel.tensor,
+        )
         if key not in self._planners:
             assert isinstance(self.source, WorkloadSource)
-            plain = dataclasses.replace(spec.twin(), parallel=ParallelSpec())
+            # One rank with the whole depth, whose layers are split as the run's are.
+            alone = {"launcher.nodes": 1, "launcher.ranks_per_node": spec.parallel.tensor, "batch_size": size}
+            plain = dataclasses.replace(
+                spec.twin().changed(alone), parallel=ParallelSpec(tensor=spec.parallel.tensor), accumulate=1
+            )
             seconds = Seconds(Roofline.of(spec)) if spec.device == "cuda" else None
             self._planners[key] = Planner(
                 *self.source.model_and_batch(plain),

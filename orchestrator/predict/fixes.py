@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import dataclasses
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from orchestrator.errors import InputError
 from orchestrator.kinds import Kind
@@ -24,7 +24,9 @@ _COARSE_BUDGETS = 256 * MIB
 def find_fixes(candidates: Candidates, original: Candidate) -> list[Fix]:
     """Fastest first. Among equals, those that keep the numbers, and then those that disturb least."""
     spec, search = original.spec, _Search(candidates, original)
-    combinations = list(remedies.combinations(spec))
+    chunked = [remedy for remedy in remedies.chunked_loss(spec) if search.helps(remedy)]
+    combinations = [sum(chunked, remedy) for remedy in remedies.combinations(spec)]
+    search.first_that_fits(chunked)
     if search.state_matters:
         for remedy in (*remedies.settings(spec), *remedies.sharding(spec)):
             search.attempt(remedy)
@@ -37,6 +39,11 @@ def find_fixes(candidates: Candidates, original: Candidate) -> list[Fix]:
         for more in (search.smaller_batches(exact=True), remedies.recomputation(spec)):
             if search.state_matters and not search.has_exact_fix:
                 search.first_that_fits(pile + remedy for remedy in more)
+    for remedy in remedies.offloads(spec):
+        if search.may_offload(remedy):
+            search.attempt(remedy)
+    if not search.has_exact_fix:
+        search.first_that_fits(_last_resorts(spec, combinations[-1], search.smaller_batches(exact=True)[-1:]))
     search.first_that_fits(search.smaller_batches(exact=False))
     search.first_that_fits(remedies.precisions(spec))
     if not spec.compile.is_eager:
@@ -49,6 +56,16 @@ def find_fixes(candidates: Candidates, original: Candidate) -> list[Fix]:
     return sorted(
         fixes, key=lambda fix: (fix.extra_time_ratio, fix.changes_numbers, "parallel=fsdp" in fix.overrides)
     )
+
+
+def _last_resorts(spec: Spec, base: Remedy, slicing: list[Remedy]) -> Iterator[Remedy]:
+    """All else that keeps the numbers, and with it another layout or an offload."""
+    base = sum(slicing, base)
+    sliced = spec.changed(base.changes)
+    others = [base + remedy for remedy in (*remedies.layouts(sliced), *remedies.offloads(sliced))]
+    yield from others
+    if spec.mode == "train":
+        yield from (remedy + remedies.within("auto") for remedy in others)
 
 
 def script_fixes(candidates: Candidates, original: Candidate, largest_batch: int | None) -> list[Fix]:
@@ -75,6 +92,25 @@ class _Search:
 
     def first_that_fits(self, ordered: Iterable[Remedy]) -> None:
         any(map(self.attempt, ordered))
+
+    def helps(self, remedy: Remedy) -> bool:
+        """Whether it applies to this model, and raises no peak."""
+        try:
+            candidate = self._candidates.run(self._eager.spec.changed(remedy.changes))
+        except InputError:
+            return False
+        return candidate.peak <= self._eager.peak
+
+    def may_offload(self, remedy: Remedy) -> bool:
+        """Whether there is enough of what it moves."""
+        original = self._original
+        kinds = (
+            (Kind.ACTIVATIONS,)
+            if remedy.settings["offload"] == "activations"
+            else (Kind.OPTIMIZER, Kind.UPDATE)
+        )
+        at_peak = original.replay.kinds_at_peak()
+        return original.peak - sum(at_peak[kind] for kind in kinds) < (original.memory.comfortable or 0)
 
     def attempt(self, remedy: Remedy) -> bool:
         """Whether it fits with room to spare."""
@@ -122,9 +158,9 @@ class _Search:
         """Smaller evaluation batches where those are the trouble, else more and more slices of the batch."""
         spec, replay = self._original.spec, self._original.replay
         if replay.peak.span.phase == "eval" and spec.eval.batch_size:
-            size = spec.eval.batch_size // spec.world_size
+            size = spec.eval.batch_size // spec.data_ranks
             return [
-                remedies.evaluation((size >> halvings) * spec.world_size)
+                remedies.evaluation((size >> halvings) * spec.data_ranks)
                 for halvings in range(1, size.bit_length())
             ]
         effects = self._eager.replay.trace.batch_effects

@@ -175,9 +175,8 @@ def _notes(candidate: Candidate, tracing: Tracing) -> list[str]:
 
 def _growth(replay: Replay) -> int:
     """By the sizes asked for, since the blocks that a caching allocator hands out vary."""
-    held, ends = 0, {}
+    held, ends, sizes = 0, {}, replay.trace.without_prefetching().sizes
     for span, events in replay.trace.by_span():
-        sizes = replay.trace.sizes
         held += sum(sizes[event] if event >= 0 else -sizes[~event] for event in events)
         if span.phase not in ("data", "teardown"):
             ends[span.step] = held

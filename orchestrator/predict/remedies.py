@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from orchestrator.parallel.layout import sharing_of
 from orchestrator.spec import CompileSpec, Spec
 from orchestrator.tracing.card.properties import Card
 
 _BUCKET_VIEWS = "parallel.gradient_as_bucket_view"
+LOSS_CHUNKS = 8
 
 
 @dataclass(frozen=True)
@@ -55,20 +57,21 @@ def settings(spec: Spec) -> Iterator[Remedy]:
     yield from allocator(spec)
     if spec.mode != "train":
         return
-    if spec.world_size > 1 and spec.parallel.name != "fsdp" and not spec.parallel.gradient_as_bucket_view:
+    has_buckets = spec.data_ranks > 1 and spec.parallel.pipeline == 1 and not sharing_of(spec).shards_weights
+    if has_buckets and not spec.parallel.gradient_as_bucket_view:
         yield Remedy({_BUCKET_VIEWS: True}, "Keeps the gradients once, in DDP's buckets.")
     if spec.optimizer.implementation == "foreach" and spec.optimizer.name not in ("none", "algoperf"):
         yield Remedy({"optimizer.implementation": "loop"}, "Updates one tensor at a time.")
 
 
 def sharding(spec: Spec) -> Iterator[Remedy]:
-    if spec.world_size == 1 or spec.optimizer.name == "algoperf":
+    if spec.data_ranks == 1 or spec.optimizer.name == "algoperf":
         return
-    if spec.parallel.name == "ddp" and spec.mode == "train" and spec.optimizer.name != "none":
+    if not sharing_of(spec).shards_state and spec.mode == "train" and spec.optimizer.name != "none":
         yield Remedy(
             {"parallel": "zero"}, "Shards the optimizer's state, and broadcasts the weights each step."
         )
-    if spec.parallel.name != "fsdp":
+    if not sharing_of(spec).shards_weights:
         yield Remedy({"parallel": "fsdp"}, "Shards the weights, gradients and state, for more communication.")
 
 
@@ -77,6 +80,48 @@ def combinations(spec: Spec) -> Iterator[Remedy]:
     yield sum(settings(spec), Remedy())
     for each in sharding(spec):
         yield sum(settings(spec.changed(each.changes)), each)
+
+
+def chunked_loss(spec: Spec) -> Iterator[Remedy]:
+    is_ours = (spec.workload.target or "").startswith("orchestrator.")
+    if (
+        is_ours
+        and spec.workload.options.get("loss_chunks", LOSS_CHUNKS) < LOSS_CHUNKS
+        and not spec.compile.wrapper
+    ):
+        yield Remedy(
+            {"workload.loss_chunks": LOSS_CHUNKS}, "Computes the head and the loss a few tokens at a time."
+        )
+
+
+def offloads(spec: Spec) -> Iterator[Remedy]:
+    """On the CPU they would only move memory out of the meter's sight."""
+    if spec.device != "cuda" or spec.mode != "train" or spec.offload != "none" or not _may_be_split(spec):
+        return
+    if not spec.compile.uses_cuda_graphs:
+        yield Remedy({"offload": "activations"}, "Keeps activations in host memory until backward.")
+    if spec.optimizer.name != "none" and not spec.optimizer.target:
+        yield Remedy({"offload": "optimizer"}, "Keeps the optimizer's state in host memory.")
+
+
+def layouts(spec: Spec) -> Iterator[Remedy]:
+    """On the same ranks, with the same micro-batches. Whether the model can be split shows when it is traced."""
+    if not _may_be_split(spec) or spec.optimizer.target:
+        return
+    parallel, on_node = spec.parallel, spec.launcher.ranks_per_node or 1
+    for factor in (2, 4, 8):
+        if spec.data_ranks // parallel.replicate % factor:
+            return
+        slices = {"accumulate": spec.accumulate * factor}
+        if on_node % (degree := parallel.tensor * factor) == 0:
+            yield Remedy({"parallel.tensor": degree} | slices, f"Splits each layer between {degree} ranks.")
+        if not spec.compile.uses_cuda_graphs:
+            degree = parallel.pipeline * factor
+            yield Remedy({"parallel.pipeline": degree} | slices, f"Splits the layers into {degree} stages.")
+
+
+def _may_be_split(spec: Spec) -> bool:
+    return spec.optimizer.name != "algoperf" and not spec.compile.wrapper
 
 
 def recomputation(spec: Spec) -> Iterator[Remedy]:

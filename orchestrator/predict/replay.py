@@ -90,6 +90,8 @@ class DeviceMemory:
             return None, replay
         if replay.reserved <= self.comfortable:
             return "fits", replay
+        if trace.prefetched is not None:
+            return self.judge(trace.without_prefetching())
         if replay.reserved > most:
             replay = self.replay(trace, most)
         return "tight" if replay.reserved <= most else "oom", replay

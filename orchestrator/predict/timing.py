@@ -25,14 +25,13 @@ _Work = Kernel | Collective | None
 def step_seconds(traces: Sequence[Trace], spec: Spec, segments: int = 0) -> float:
     """The slowest rank's steady step. On the CPU it is good only for comparing variants."""
     card = Card.of(spec.gpu) if spec.device == "cuda" else CPU
-    slowest = max(_rank_seconds(trace, spec, card, segments) for trace in traces)
-    # A pipeline's first stages wait for its last ones, for as many micro-batches as it has further stages.
-    first = traces[0]
+    seconds = [_rank_seconds(trace, spec, card, segments) for trace in traces]
+    # In a pipeline the slowest stage sets the pace, and one micro-batch also has to pass all the others.
     sends = sum(
         isinstance(work, Collective) and work.name == "send" and work.bytes > 2**12
-        for work in _steady_step(first)
+        for work in _steady_step(traces[0])
     )
-    return slowest * (1 + (len(traces) - 1) / sends) if sends else slowest
+    return max(seconds) + ((sum(seconds) - max(seconds)) / sends if sends else 0)
 
 
 @dataclass
@@ -127,4 +126,4 @@ def _steady_step(trace: Trace) -> Iterator[_Work]:
                 slices[-1].append(operator.kernel)
             slices[-1] += collectives[index]
         slices[-1] += [_PHASE_END] * (span.phase in ("forward", "backward"))
-    return itertools.chain(*slices[:1], *slices[1:2] * trace.skipped_slices, *slices[1:])
+    return itertools.chain(*slices[:-1], *slices[-2:-1] * trace.skipped_slices, *slices[-1:])

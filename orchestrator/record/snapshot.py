@@ -42,7 +42,7 @@ class Sources(dict[Path, bytes]):
 
 def collect(spec: Spec, search_path: Sequence[str] = ()) -> Sources:
     """Every local file that this spec would run. `search_path` is a Hydra app's own, where that is known."""
-    targets = [spec.workload.target, spec.compile.wrapper, spec.recompute.cost]
+    targets = [spec.workload.target, spec.compile.wrapper, spec.recompute.cost, spec.optimizer.target]
     names = [target.rpartition(":" if ":" in target else ".")[0] for target in targets if target]
     names += spec.job.entry_points
     names += filter(None, [spec.optimizer.submission_path])

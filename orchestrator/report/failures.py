@@ -74,10 +74,10 @@ def failure_lines(result: Result) -> list[str]:
 
 
 def fix_line(fix: Mapping[str, Any]) -> str:
-    extra = fix.get("extra_flops_ratio")
+    flops, time = fix.get("extra_flops_ratio"), fix.get("extra_time_ratio")  # 0.1 recorded no time
     facts = [
         f"predicted {format_bytes(fix.get('needed_bytes') or fix.get('device_bytes'))}",
-        f"{extra:.0%} more FLOPs" if extra else None,
+        f"{time:+.0%} time" if time is not None else f"{flops:.0%} more FLOPs" if flops else None,
         "changes the numbers" if fix.get("changes_numbers") else None,
     ]
     return f"{shlex.join(map(str, fix.get('overrides', ())))}  ({', '.join(filter(None, facts))})"

@@ -58,7 +58,7 @@ def batch_unit(spec: Spec) -> int:
     """The step between the batch sizes that there can be."""
     if spec.script and "batch_per_rank" not in references(spec):
         return 1
-    return spec.world_size * spec.accumulate
+    return spec.data_ranks * spec.accumulate
 
 
 def command_line(spec: Spec) -> list[str]:

@@ -46,7 +46,11 @@ class Trace:
     operators: list[Operator] = field(default_factory=list)
     collectives: list[Collective] = field(default_factory=list)
     skipped_slices: int = 0
-    """How many more micro-batches a real step has, each like the second."""
+    """How many more micro-batches a real step has, each like the last but one."""
+    prefetched: int | None = None
+    """The allocation for the next batch, which a run does without when it is short of room."""
+    workload_effect: str | None = None
+    """A part of the loss that depends on how the batch is sliced."""
     tf32: tuple[bool, bool] = (False, False)
     """Whether it is allowed for matrix products, and for convolutions."""
     rank: int = 0
@@ -72,7 +76,7 @@ class Trace:
             if span.phase == "forward"
             for each in operators
         )
-        return {each.kernel.batch_effect for each in forward if each.kernel.batch_effect}
+        return set(filter(None, (self.workload_effect, *(each.kernel.batch_effect for each in forward))))
 
     def allocate(self, size: int, kind: Kind = Kind.OTHER) -> int:
         self.sizes.append(size)
@@ -101,6 +105,10 @@ class Trace:
         ends = [span.first_operator for span in self.spans[1:]] + [len(self.operators)]
         for span, end in zip(self.spans, ends, strict=True):
             yield span, self.operators[span.first_operator : end]
+
+    def without_prefetching(self) -> Trace:
+        sizes = [0 if allocation == self.prefetched else size for allocation, size in enumerate(self.sizes)]
+        return dataclasses.replace(self, sizes=sizes, prefetched=None)
 
     def towards(self, other: Trace, share: float) -> Trace:
         """The trace whose sizes lie `share` of the way to `other`'s, which must have the same events."""

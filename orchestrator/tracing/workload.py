@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch import nn
 
 from orchestrator.kinds import Kind
+from orchestrator.parallel.layout import Layout, sharing_of
 from orchestrator.patches import Patches
 from orchestrator.recompute.plan import RecomputePlan
 from orchestrator.spec import Spec
@@ -28,14 +29,16 @@ from orchestrator.tracing.tracer import Tracer
 from orchestrator.train import loop
 from orchestrator.train.batches import Batch, map_tensors
 from orchestrator.train.build import Training, build_model
+from orchestrator.train.checkpoint import LEAST_IN_BACKGROUND
+from orchestrator.train.checkpoint_state import RankState
 from orchestrator.train.workload import Workload, load_workload
 
-# A first, a middle and a last micro-batch are all the kinds that there are.
+# A first, a middle and a last micro-batch are all the kinds that there are, once a pipeline is full.
 _SLICES = 3
 
 
 class WorkloadSource(abc.ABC):
-    """One workload, traced under any number of specs that share its `workload` and `data` sections."""
+    """One workload, traced under any number of specs that share its data."""
 
     def __init__(self, spec: Spec, steps: int) -> None:
         self._spec, self._steps = spec, steps
@@ -48,8 +51,15 @@ class WorkloadSource(abc.ABC):
         return self.samples.is_regular
 
     def traces(self, spec: Spec, recompute: RecomputePlan | None = None) -> list[Trace]:
+        """Of each pipeline stage's first rank, which has the most of whatever does not divide evenly."""
+        stages = range(0, spec.world_size, spec.world_size // spec.parallel.pipeline)
+        return [self._trace(spec, rank, recompute) for rank in stages]
+
+    def _trace(self, spec: Spec, rank: int, recompute: RecomputePlan | None) -> Trace:
+        self._use(spec)
         steps = min(spec.steps, self._steps)
-        slices = min(spec.accumulate, _SLICES) if self.samples.is_regular else spec.accumulate
+        most = _SLICES + spec.parallel.pipeline - 1
+        slices = min(spec.accumulate, most) if self.samples.is_regular else spec.accumulate
         evaluates = 0 < (spec.eval.every or 0) <= spec.steps
         short = dataclasses.replace(
             spec,
@@ -59,18 +69,22 @@ class WorkloadSource(abc.ABC):
         )
         with explained(), self.tracing(spec) as tracer, Patches() as patches:
             tracer.label_buckets(patches)
-            if spec.world_size > 1 or spec.parallel.name != "ddp" or spec.optimizer.name == "algoperf":
+            tracer.trace.rank = rank
+            if spec.world_size > 1 or sharing_of(spec).shards_state or spec.optimizer.name == "algoperf":
                 peers.stand_in(patches, tracer, peers.Mailbox())
                 dist.init_process_group(
-                    "nccl" if tracer.device.type == "cuda" else "gloo", rank=0, world_size=spec.world_size
+                    "nccl" if tracer.device.type == "cuda" else "gloo", rank=rank, world_size=spec.world_size
                 )
                 patches.callback(dist.destroy_process_group)
-            training = self._build(short, spec.batch_per_rank, tracer, recompute)
+            training = self._build(short, spec.batch_per_rank, tracer, recompute, rank)
             observer = _Observer(tracer, training)
             with tracer.making(Kind.OPTIMIZER):
                 take_step = _step_function(training, observer)
             loop.train(training, observer, range(1, steps + 1), observer, take_step)
+            if training.feed and training.feed.buffer is not None:
+                tracer.trace.prefetched = tracer.allocation_of(training.feed.buffer)
             trace = tracer.finish()
+            _add_what_no_operator_shows(trace, training)
         trace.skipped_slices, trace.tf32 = (
             spec.accumulate - slices,
             (spec.precision.tf32, spec.precision.tf32),
@@ -78,13 +92,15 @@ class WorkloadSource(abc.ABC):
         self._forget_model()
         if not self.samples.is_regular:
             trace.note("The batches have no fixed shapes. The plan holds for the largest of the first few.")
-        return [trace]
+        return trace
 
     def model_and_batch(self, spec: Spec) -> tuple[nn.Module, Any, Callable[[Any], torch.Tensor]]:
         """For the planner of recomputation, which copies them: the bare model, one micro-batch and its loss."""
+        self._use(spec)
         workload, dtype = self._workload, getattr(torch, spec.precision.parameters)
         with explained(), self.tracing(spec) as tracer:
             model = build_model(spec, workload, torch.device("cpu"))
+            Layout(spec, tracer.device, 0, is_connected=False).split(model, workload)
             inputs, targets = self._sample(spec.batch_per_rank // spec.accumulate).batch
             inputs = map_tensors(
                 lambda x: x.to(dtype) if x.is_floating_point() and dtype != torch.float32 else x, inputs
@@ -98,7 +114,9 @@ class WorkloadSource(abc.ABC):
         """A new tracer, for as long as the block lasts."""
 
     @abc.abstractmethod
-    def _build(self, spec: Spec, whole: int, tracer: Any, recompute: RecomputePlan | None) -> Training:
+    def _build(
+        self, spec: Spec, whole: int, tracer: Any, recompute: RecomputePlan | None, rank: int
+    ) -> Training:
         """`whole` is a rank's real batch, of which `spec` may take only the first slices."""
 
     def _fed(self, whole: int, on_batch: Callable[[Batch], object] = lambda _: None) -> Workload:
@@ -115,6 +133,13 @@ class WorkloadSource(abc.ABC):
         with Census() as self._census:
             self._workload = load_workload(self._spec)
 
+    def _use(self, spec: Spec) -> None:
+        """A remedy may set a key of the workload's that leaves its data as it is."""
+        if spec.workload != self._spec.workload:
+            self._spec = spec
+            with explained():
+                self._load()
+
     def _forget_model(self) -> None:
         """A workload that keeps its model would hand the next trace one that this trace has changed."""
         kept = getattr(self._workload, "__dict__", {}).values()
@@ -128,7 +153,7 @@ class WorkloadSource(abc.ABC):
     def _samples_of(self, method: str) -> Samples:
         example = getattr(self._workload, "example", None)
         return Samples(
-            getattr(self._workload, method), example if callable(example) else None, self._spec.world_size
+            getattr(self._workload, method), example if callable(example) else None, self._spec.data_ranks
         )
 
     def _sample(self, size: int, held_out: bool = False) -> Sample:
@@ -182,6 +207,15 @@ class _Observer:
 
     def _label_gradients(self) -> None:
         self._tracer.label((each.grad for each in self._training.model.parameters()), Kind.GRADIENTS)
+
+
+def _add_what_no_operator_shows(trace: Trace, training: Training) -> None:
+    for text in training.notes:
+        trace.note(text)
+    trace.workload_effect = getattr(training.workload, "batch_effect", None)
+    if trace.host_bytes is not None:
+        copied = RankState(training).written_bytes if training.spec.checkpoint.every else 0
+        trace.host_bytes += max(training.setup_host_bytes, copied if copied >= LEAST_IN_BACKGROUND else 0)
 
 
 def _step_function(training: Training, observer: _Observer) -> loop.Step:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import itertools
 from collections.abc import Callable, Iterator, Mapping
@@ -18,7 +19,11 @@ Batch = tuple[Any, Any]
 class Batches:
     """An endless stream of one rank's batches, which can be saved and taken up again."""
 
-    def __init__(self, source: Callable[..., Any], size: int, rank: int, world_size: int) -> None:
+    def __init__(
+        self, source: Callable[..., Any], size: int, rank: int, world_size: int, seed: int | None = None
+    ) -> None:
+        """With a `seed`, the data draws from random streams of its own."""
+        self._streams = None if seed is None else randomness.Streams(seed)
         self._source, self._arguments = source, (size, rank, world_size)
         self._iterator: Iterator[Any] = iter(())
         self._position = 0
@@ -28,10 +33,11 @@ class Batches:
         return self
 
     def __next__(self) -> Batch:
-        batch = next(self._iterator, None)
-        if batch is None:
-            self._restart(0)
+        with self._drawing():
             batch = next(self._iterator, None)
+            if batch is None:
+                self._restart(0)
+                batch = next(self._iterator, None)
         if batch is None:
             size, rank, _ = self._arguments
             raise InputError(f"batches() gave rank {rank} no batch of {size}; add data or lower batch_size")
@@ -41,13 +47,20 @@ class Batches:
         return batch[0], batch[1]
 
     def state_dict(self) -> dict[str, Any]:
-        return {"position": self._position, "random": self._random_at_restart}
+        own = {"streams": self._streams.state} if self._streams else {}
+        return {"position": self._position, "random": self._random_at_restart, **own}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         # A shuffling loader draws its order from the global stream as it starts.
         if state["position"]:
-            randomness.restore(state["random"])
-            self._restart(state["position"])
+            with self._drawing():
+                randomness.restore(state["random"])
+                self._restart(state["position"])
+        if self._streams:
+            self._streams.state = state.get("streams", self._streams.state)
+
+    def _drawing(self) -> contextlib.AbstractContextManager[None]:
+        return self._streams.in_use() if self._streams else contextlib.nullcontext()
 
     def _restart(self, position: int) -> None:
         self._random_at_restart, self._position = randomness.capture(), position
@@ -109,17 +122,31 @@ def _like(sequence: Any, items: list[Any]) -> Any:
     return type(sequence)(*items) if hasattr(sequence, "_fields") else type(sequence)(items)
 
 
-def to_device(batch: Batch, device: torch.device, dtype: torch.dtype) -> Batch:
+def to_device(batch: Batch, device: torch.device, dtype: torch.dtype, copy: bool = False) -> Batch:
     """Move a batch to the device, with its floating inputs in the parameters' type."""
 
     def move(tensor: torch.Tensor, cast: bool) -> torch.Tensor:
         # Memory from numpy or a loader process is not torch's to count. A GPU run would copy it too.
         foreign = device.type == "cpu" and tensor.layout == torch.strided and _is_foreign(tensor)
         cast = cast and dtype != torch.float32 and tensor.is_floating_point()
-        return tensor.to(device, dtype if cast else tensor.dtype, device.type == "cuda", copy=foreign)
+        if device.type == "cuda" and is_pinnable(tensor):
+            tensor = pinned(tensor)
+        return tensor.to(device, dtype if cast else tensor.dtype, device.type == "cuda", copy=foreign or copy)
 
     inputs, targets = batch
     return map_tensors(lambda x: move(x, True), inputs), map_tensors(lambda x: move(x, False), targets)
+
+
+def is_pinnable(tensor: torch.Tensor) -> bool:
+    is_plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided and not tensor.is_nested
+    return is_plain and tensor.is_cpu and not tensor.requires_grad
+
+
+def pinned(tensor: torch.Tensor) -> torch.Tensor:
+    """From any other memory, a copy makes the host wait for all that the card has queued."""
+    if tensor.is_contiguous() and tensor.is_pinned():
+        return tensor
+    return torch.empty_like(tensor, pin_memory=True).copy_(tensor)
 
 
 def _is_foreign(tensor: torch.Tensor) -> bool:

@@ -12,14 +12,21 @@ from torch import nn
 
 from orchestrator import plugins
 from orchestrator.errors import InputError
+from orchestrator.parallel.layout import Layout, divides_weights
 from orchestrator.recompute.plan import RecomputePlan
 from orchestrator.spec import Spec
-from orchestrator.train import compiling, parallel, randomness
+from orchestrator.train import compiling, deferred, offload, randomness, weights
 from orchestrator.train.batches import Batch, Batches, to_device
+from orchestrator.train.feed import Feed
+from orchestrator.train.optimizers import optimizer_for
 from orchestrator.train.workload import Workload
+from orchestrator.units import MIB, format_bytes
 from orchestrator.withheld import reveal
 
 Wrap = Callable[[nn.Module, Spec, torch.device], nn.Module]
+Context = Callable[[], contextlib.AbstractContextManager[object]]
+
+_WORTH_A_NOTE = MIB
 
 
 @dataclass(frozen=True)
@@ -38,8 +45,16 @@ class Training:
     batches: Batches
     eval_batches: Callable[[], Batches]
     to_device: Callable[[Batch], Batch]
-    autocast: Callable[[], contextlib.AbstractContextManager[object]]
+    autocast: Context
     replays_cuda_graphs: bool
+    layout: Layout
+    feed: Feed | None = None
+    """Takes the place of `to_device` for training batches."""
+    saving: Context = contextlib.nullcontext
+    """Around a forward pass: decides where its activations wait."""
+    setup_host_bytes: int = 0
+    """Of the largest weight that was made whole on the host, outside torch's allocator."""
+    notes: tuple[str, ...] = ()
 
 
 def build(
@@ -48,53 +63,114 @@ def build(
     device: torch.device,
     rank: int = 0,
     recompute: RecomputePlan | None = None,
-    parallelize: Wrap = parallel.parallelize,
+    parallelize: Wrap | None = None,
     compile_model: Wrap = compiling.compile_model,
+    has_values: bool = True,
 ) -> Training:
-    """Wrappers go on in this order: precision, recomputation, execution mode or compile, parallelism.
+    """Wrappers go on in this order: precision, split layers, recomputation, stages, compile, data parallelism.
 
     With DDP outermost, Dynamo never meets DDP's own code, so every graph break is the model's.
     """
-    runner = model = build_model(spec, workload, device)
+    layout, empty = Layout(spec, device, rank), None
+    if divides_weights(spec) and not parallelize:
+        empty = build_empty(spec, workload, has_values)
+    runner = model = empty.model if empty else build_model(spec, workload, device)
+    layout.split(model, workload)
     if recompute:
         from orchestrator.recompute.apply import apply_plan
 
-        apply_plan(model, recompute)
+        apply_plan(model, layout.own_part(recompute))
+    layout.drop_other_stages()
     if spec.compile.wrapper:
         runner = plugins.load(spec.compile.wrapper)(runner, **reveal(spec.compile.options))
-    runner = parallelize(compile_model(runner, spec, device), spec, device)
+    runner = compile_model(runner, spec, device)
+    is_stored = bool(getattr(workload, "stored_model", None))
+
+    def fill() -> None:
+        if empty and has_values:
+            weights.fill_parameters(model, layout, weights.Tensors(empty.sources, is_stored))
+
+    runner = parallelize(runner, spec, device) if parallelize else layout.wrap(runner, fill)
     runner.train(spec.mode == "train")
 
-    # Ranks share their initial weights, but not their dropout masks.
-    randomness.seed(spec.seed + 1_000_003 * rank)
-    world_size, precision = spec.world_size, spec.precision
-    eval_size = (spec.eval.batch_size or spec.batch_size // spec.accumulate) // world_size
+    # Ranks that work on the same examples must draw the same data, but no two the same dropout masks.
+    index, data_ranks, precision = layout.mesh.data_index, spec.data_ranks, spec.precision
+    data_seed = seed_of(spec, index) if spec.parallel.model_ranks > 1 else None
+    randomness.seed(seed_of(spec, rank))
+    eval_size = (spec.eval.batch_size or spec.batch_size // spec.accumulate) // data_ranks
     eval_source = getattr(workload, "eval_batches", workload.batches)
+    dtype = getattr(torch, precision.parameters)
     return Training(
         spec=spec,
         workload=workload,
         device=device,
         model=model,
         runner=runner,
-        optimizer=parallel.optimizer_for(model, spec),
+        optimizer=optimizer_for(model, spec, layout),
         scaler=torch.amp.GradScaler(device.type, enabled=precision.autocast == "float16"),
-        batches=Batches(workload.batches, spec.batch_per_rank, rank, world_size),
-        eval_batches=functools.partial(Batches, eval_source, eval_size, rank, world_size),
-        to_device=functools.partial(to_device, device=device, dtype=getattr(torch, precision.parameters)),
+        batches=Batches(workload.batches, spec.batch_per_rank, index, data_ranks, data_seed),
+        eval_batches=functools.partial(Batches, eval_source, eval_size, index, data_ranks, data_seed),
+        to_device=functools.partial(to_device, device=device, dtype=dtype),
         autocast=functools.partial(torch.autocast, device.type, getattr(torch, precision.autocast))
         if precision.autocast
         else contextlib.nullcontext,
         replays_cuda_graphs=spec.device == "cuda" and compiling.uses_cuda_graphs(spec.compile),
+        layout=layout,
+        feed=Feed(device, dtype, spec) if device.type == "cuda" and spec.data.prefetch else None,
+        saving=offload.Activations(device).saving
+        if spec.offload == "activations"
+        else contextlib.nullcontext,
+        setup_host_bytes=empty.largest_bytes if empty else 0,
+        notes=tuple(_notes(spec, empty.held_bytes if empty and not is_stored else 0)),
     )
+
+
+def seed_of(spec: Spec, rank: int) -> int:
+    return spec.seed + 1_000_003 * rank
 
 
 def build_model(spec: Spec, workload: Workload, device: torch.device) -> nn.Module:
     """The bare model, seeded and in its precision."""
+    model = _in_precision(_seeded(spec, workload.model), spec)
+    # A model that will be sharded never has to fit on a card whole.
+    return model if divides_weights(spec) else model.to(device)
+
+
+def build_empty(spec: Spec, workload: Workload, has_values: bool) -> deferred.Deferred:
+    """The same with its parameters on the meta device, and the way to make each."""
+    stored = getattr(workload, "stored_model", None)
+    empty = deferred.build(lambda: _seeded(spec, stored or workload.model), has_values)
+    if stored:
+        empty.model.float()
+    _in_precision(empty.model, spec)
+    return empty
+
+
+def _seeded(spec: Spec, make: Callable[[], object]) -> nn.Module:
     randomness.seed(spec.seed)
-    model = workload.model()
-    if not isinstance(model, nn.Module):
+    if not isinstance(model := make(), nn.Module):
         raise InputError(f"model() must return an nn.Module, but gave a {type(model).__name__}")
-    if spec.precision.parameters != "float32":
-        model.to(getattr(torch, spec.precision.parameters))
-    # FSDP moves one block at a time, so that the whole model never has to fit on a card.
-    return model if spec.parallel.name == "fsdp" else model.to(device)
+    return model
+
+
+def _in_precision(model: nn.Module, spec: Spec) -> nn.Module:
+    return (
+        model
+        if spec.precision.parameters == "float32"
+        else model.to(getattr(torch, spec.precision.parameters))
+    )
+
+
+def _notes(spec: Spec, held_bytes: int) -> list[str]:
+    notes = []
+    if held_bytes >= _WORTH_A_NOTE:
+        notes.append(
+            f"The initialisation of {format_bytes(held_bytes)} of the weights could not be followed piece by "
+            "piece, so every rank built those whole, on the host."
+        )
+    if spec.optimizer.target and (spec.parallel.tensor > 1 or spec.offload == "optimizer"):
+        notes.append(
+            "The optimizer sees only part of the weights at a time. If it uses the norms or shapes of whole "
+            "matrices, or of all of them, its results change."
+        )
+    return notes

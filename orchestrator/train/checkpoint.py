@@ -1,30 +1,34 @@
-"""Checkpoints through torch.distributed.checkpoint, keyed by the model's own parameter names.
-
-Those names are the same under every wrapper, so a run may resume with another `parallel`, `compile` or
-`recompute`.
-"""
+"""A run's checkpoints: writing one safely, in the background where it can be, and finding the newest whole one."""
 
 from __future__ import annotations
 
+import array
 import contextlib
 import datetime
 import errno
-import io
+import functools
 import os
 import shutil
+import threading
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from orchestrator.errors import InputError
+from orchestrator.memory.meters import host
+from orchestrator.parallel.collectives import reduce
+from orchestrator.processes import PATIENCE_SECONDS
 from orchestrator.record import checkpoints
-from orchestrator.train import parallel, randomness
 from orchestrator.train.build import Training
+from orchestrator.train.checkpoint_state import RankState, Stateful
+from orchestrator.units import MIB
 
-FORMAT = 1
+LEAST_IN_BACKGROUND = 64 * MIB
+_SPARE_FACTOR = 1.5
 _SECONDS_TO_CONNECT = 60
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -41,7 +45,7 @@ def open_host_group(device: torch.device, timeout: datetime.timedelta, note: Cal
         dist.barrier(trial)
     except RuntimeError as error:
         trial, problem = None, str(error).splitlines()[0]
-    if parallel.reduce(torch.tensor(int(trial is not None), device=device), dist.ReduceOp.MIN):
+    if reduce(torch.tensor(int(trial is not None), device=device), dist.ReduceOp.MIN):
         dist.destroy_process_group(trial)
         return dist.new_group(backend="gloo", timeout=timeout)
     note(
@@ -51,33 +55,97 @@ def open_host_group(device: torch.device, timeout: datetime.timedelta, note: Cal
     return None
 
 
-class Stateful(Protocol):
-    def state_dict(self) -> dict[str, Any]: ...
-
-    def load_state_dict(self, state: dict[str, Any], /) -> object: ...
-
-
 class CheckpointFolder:
-    """A run's checkpoints. One appears under its final name only when every rank's part is written."""
+    """One appears under its final name only when every rank's part is written."""
 
     def __init__(
         self, folders: Sequence[Path], training: Training, extra: Stateful | None = None, group: Any = None
     ) -> None:
         """The first of `folders` is written. The others are only read, while it has no checkpoint."""
         self._folder, self._folders, self._training, self._group = folders[0], folders, training, group
-        self._rank = dist.get_rank()
-        self._own: dict[str, Stateful] = {"data": training.batches, "scaler": training.scaler}
-        if extra:
-            self._own["extra"] = extra
+        self._rank, self._state = dist.get_rank(), RankState(training, extra)
         self._pending_load: Callable[[], None] | None = None
+        self._writing: Future[bool] | None = None
 
-    def save(self, step: int) -> bool:
-        """False means that the ranks do not share the folder, so nothing usable was written."""
+    def save(self, step: int, may_go_on: bool = False) -> bool:
+        """False means that the ranks do not share the folder, so nothing usable was written.
+
+        With `may_go_on`, a large checkpoint is copied to the host and written from there, if that has room.
+        """
+        is_kept = self.finish()
+        self._finish_loading()
+        entries = self._state.entries(step)
+        if not (may_go_on and self._suits_background()):
+            return self._write(step, entries, self._group, None)
+        copied, group, writing = threading.Event(), self._background_group, Future[bool]()
+
+        def write() -> None:
+            try:
+                writing.set_result(self._write(step, entries, group, copied.set))
+            except BaseException as error:  # torch's own is no Exception
+                writing.set_exception(error)
+            copied.set()
+
+        threading.Thread(target=write, name="checkpoint", daemon=True).start()
+        self._writing = writing
+        copied.wait()
+        return is_kept
+
+    def finish(self, wait: bool = True) -> bool:
+        """Raise or give the outcome of the write in the background."""
+        if not self._writing or not (wait or self._writing.done()):
+            return True
+        writing, self._writing = self._writing, None
+        return writing.result()
+
+    def load_latest(self, last_step: int, note: Callable[[str], None]) -> int:
+        """Restore the newest checkpoint that is whole for every rank, and give its step; 0 if there is none."""
+        for folder in self._folders:
+            saved, bound = checkpoints.by_step([folder]), last_step
+            while step := self.lowest(max((step for step in saved if step <= bound), default=0))[0]:
+                if self._is_whole(path := folder / f"step-{step}", note):
+                    self._load(path)
+                    return step
+                bound = step - 1
+        return 0
+
+    def lowest(self, *values: int, group: Any = None) -> list[int]:
+        """Each value's lowest over all ranks. It waits for a card only where the hosts have no group of their own."""
+        group = group or self._group
+        # On the CPU this memory is not torch's, so the timing of a vote cannot move a peak.
+        ballot = torch.frombuffer(array.array("q", values), dtype=torch.int64)
+        if dist.get_world_size() > 1:
+            ballot = reduce(ballot if group else ballot.to(self._training.device), dist.ReduceOp.MIN, group)
+        return ballot.tolist()
+
+    def _suits_background(self) -> bool:
+        size, on_node = self._state.written_bytes, self._training.spec.launcher.ranks_per_node or 1
+        has_gloo = self._group is not None or self._training.device.type == "cpu"
+        has_room, is_small = self.lowest(
+            has_gloo and size * on_node * _SPARE_FACTOR <= host.spare_bytes(), size < LEAST_IN_BACKGROUND
+        )
+        return bool(has_room and not is_small)
+
+    @functools.cached_property
+    def _background_group(self) -> Any:
+        return dist.new_group(backend="gloo", timeout=datetime.timedelta(seconds=PATIENCE_SECONDS))
+
+    def _write(
+        self, step: int, entries: dict[str, Any], group: Any, on_copied: Callable[[], None] | None
+    ) -> bool:
+        from torch.distributed.checkpoint import CheckpointException
+
         from orchestrator.train import checkpoint_files
 
         partial = self._folder / f"step-{step}.partial"
-        self._finish_loading()
-        self._write(step, partial)
+        with _naming_a_full_disk(step, partial):
+            try:
+                checkpoint_files.write(partial, entries, group, on_copied)
+            except CheckpointException as error:  # on every rank, whichever failed
+                # torch's writer hides the cause behind an error of its own, so the disk is asked again.
+                if code := -self.lowest(-_lack_of_room(partial, str(error)), group=group)[0]:
+                    raise OSError(code, os.strerror(code)) from None
+                raise
         whole = self._rank != 0 or len(list(partial.glob("*.distcp"))) == dist.get_world_size()
         if self._rank == 0 and whole:
             with _naming_a_full_disk(step, partial):
@@ -89,44 +157,15 @@ class CheckpointFolder:
             for stale in [*self._folder.glob("step-*.partial"), *old]:
                 # Renamed first, so that a kill halfway leaves no half of one under a good name.
                 shutil.rmtree(stale.rename(stale.with_suffix(".partial")), ignore_errors=True)
-        kept = self._lowest(whole) == 1
-        if not kept:
+        if not (kept := self.lowest(whole, group=group) == [1]):
             shutil.rmtree(partial, ignore_errors=True)
         return kept
-
-    def load_latest(self, last_step: int, note: Callable[[str], None]) -> int:
-        """Restore the newest checkpoint that is whole for every rank, and give its step; 0 if there is none."""
-        for folder in self._folders:
-            saved, bound = checkpoints.by_step([folder]), last_step
-            while step := self._lowest(max((step for step in saved if step <= bound), default=0)):
-                if self._is_whole(path := folder / f"step-{step}", note):
-                    self._load(path)
-                    return step
-                bound = step - 1
-        return 0
-
-    def _write(self, step: int, partial: Path) -> None:
-        import torch.distributed.checkpoint as dcp
-
-        own = {name: part.state_dict() for name, part in self._own.items()}
-        blob = io.BytesIO()
-        torch.save({"format": FORMAT, "step": step, "random": randomness.capture(), **own}, blob)
-        state = {f"rank{self._rank}": torch.frombuffer(blob.getbuffer(), dtype=torch.uint8)}
-        state |= self._model_state(saving=True) | self._optimizer_state()
-        with _naming_a_full_disk(step, partial):
-            try:
-                dcp.save(state, checkpoint_id=partial, process_group=self._group)
-            except dcp.CheckpointException as error:  # on every rank, whichever failed
-                # torch's writer hides the cause behind an error of its own, so the disk is asked again.
-                if code := -self._lowest(-_lack_of_room(partial, str(error))):
-                    raise OSError(code, os.strerror(code)) from None
-                raise
 
     def _is_whole(self, path: Path, note: Callable[[str], None]) -> bool:
         from orchestrator.train import checkpoint_files
 
-        damage = checkpoint_files.find_damage(path, self._rank)
-        if self._lowest(damage is None):
+        damage = checkpoint_files.find_damage(path, self._rank, dist.get_world_size())
+        if self.lowest(damage is None) == [1]:
             return True
         if damage:
             note(f"The checkpoint {path.name} is damaged ({damage}), and was passed over.")
@@ -140,98 +179,24 @@ class CheckpointFolder:
     def _load(self, path: Path) -> None:
         from orchestrator.train import checkpoint_files
 
-        saved = checkpoint_files.MappingReader(path).read_metadata().state_dict_metadata
-        key, model = f"rank{self._rank}", self._model_state(saving=False)
-        if key not in saved or f"rank{dist.get_world_size()}" in saved:
-            raise InputError(f"{path} was written by another number of ranks; resume with the same number")
-        if misfit := checkpoint_files.find_misfit(path, self._training.model.state_dict()):
+        if misfit := checkpoint_files.find_misfit(path, self._training.layout.shapes):
             raise InputError(
                 f"{path} is of another model: {misfit}; resume with the workload's earlier settings"
             )
-        blob = bytearray(saved[key].size[0])  # type: ignore[union-attr]
-        model = self._read(path, model | {key: torch.frombuffer(blob, dtype=torch.uint8)})
-        del model[key]
-        own = torch.load(io.BytesIO(blob), weights_only=True)
-        if own["format"] > FORMAT:
-            raise InputError(f"{path} was written by a newer orchestrator; upgrade to resume from it")
-        self._training.model.load_state_dict({name.removeprefix("model."): v for name, v in model.items()})
-        self._pending_load = lambda: self._load_optimizer(self._read(path, self._templates(saved)))
+        saved = checkpoint_files.Saved(path)
+        self._state.load_model(saved)
+        self._state.load_position(saved)
+        self._pending_load = lambda: self._state.load_optimizer(saved)
         if self._training.optimizer and not self._training.spec.compile.is_eager:
             # Compiling and autotuning peak before the first update, which a new run reaches without this state.
             self._training.optimizer.register_step_pre_hook(lambda *_: self._finish_loading())
         else:
             self._finish_loading()
-        for name, part in self._own.items():
-            if own[name]:  # a run that goes on in fp16 has no scale to take over
-                part.load_state_dict(own[name])
-        randomness.restore(own["random"])
 
     def _finish_loading(self) -> None:
         load, self._pending_load = self._pending_load, None
         if load:
             load()
-
-    def _read(self, path: Path, state: dict[str, Any]) -> dict[str, Any]:
-        """Tensors are filled in place. What is not one, such as a step count, is put in `state`."""
-        import torch.distributed.checkpoint as dcp
-
-        from orchestrator.train.checkpoint_files import MappingReader
-
-        dcp.load(state, storage_reader=MappingReader(path), process_group=self._group)
-        return state
-
-    def _model_state(self, saving: bool) -> dict[str, Any]:
-        model = self._training.model
-        # Ranks' buffers differ between steps, and DDP goes on from rank 0's.
-        skipped = dict(model.named_buffers(remove_duplicate=False)) if saving and self._rank else {}
-        return {f"model.{name}": value for name, value in model.state_dict().items() if name not in skipped}
-
-    def _optimized(self) -> list[tuple[str, torch.Tensor]]:
-        """The parameters whose optimizer state this rank holds, in the optimizer's order."""
-        if not self._training.optimizer:
-            return []
-        names = {id(parameter): name for name, parameter in self._training.model.named_parameters()}
-        groups = parallel.local_optimizer(self._training.optimizer).param_groups
-        return [(f"optimizer.{names[id(each)]}", each) for group in groups for each in group["params"]]
-
-    def _optimizer_state(self) -> dict[str, Any]:
-        optimizer = self._training.optimizer
-        state = parallel.local_optimizer(optimizer).state if optimizer else {}
-        return {
-            f"{name}.{slot}": value
-            for name, parameter in self._optimized()
-            for slot, value in state.get(parameter, {}).items()
-            if value is not None
-        }
-
-    def _templates(self, saved: dict[str, Any]) -> dict[str, Any]:
-        """Empty optimizer state for loading into. A fresh optimizer has none until its first step."""
-        parameters, templates = dict(self._optimized()), dict[str, Any]()
-        for key, entry in saved.items():
-            name, _, slot = key.rpartition(".")
-            if name not in parameters:
-                continue
-            if not hasattr(entry, "size"):
-                templates[key] = None
-            elif slot != "step" and entry.size == parameters[name].shape:
-                templates[key] = torch.empty_like(parameters[name])
-            else:
-                templates[key] = torch.empty(entry.size, dtype=entry.properties.dtype)
-        return templates
-
-    def _load_optimizer(self, loaded: dict[str, Any]) -> None:
-        if not self._training.optimizer:
-            return
-        optimizer = parallel.local_optimizer(self._training.optimizer)
-        indices = {name: index for index, (name, _) in enumerate(self._optimized())}
-        state: dict[int, dict[str, Any]] = {}
-        for key, value in loaded.items():
-            name, _, slot = key.rpartition(".")
-            state.setdefault(indices[name], {})[slot] = value
-        optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})
-
-    def _lowest(self, value: int) -> int:
-        return int(parallel.reduce(torch.tensor(int(value), device=self._training.device), dist.ReduceOp.MIN))
 
 
 @contextlib.contextmanager

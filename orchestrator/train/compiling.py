@@ -9,6 +9,8 @@ import torch
 from torch import nn
 
 from orchestrator.errors import InputError, suggest
+from orchestrator.parallel.layout import divides_weights
+from orchestrator.parallel.pipeline import blocks_of
 from orchestrator.schema import flatten
 from orchestrator.spec import CompileSpec, Spec
 
@@ -26,11 +28,9 @@ def compile_model(model: nn.Module, spec: Spec, device: torch.device, backend: A
         config.activation_memory_budget = section.activation_memory_budget
     arguments = {"backend": backend} if backend else backend_arguments(section)
     arguments |= {"dynamic": section.dynamic, "fullgraph": section.fullgraph}
-    if spec.parallel.name == "fsdp":
-        from orchestrator.recompute.blocks import repeated_blocks
-
-        # Dynamo cannot trace FSDP's hooks, so the graphs lie between them.
-        for _, block in repeated_blocks(model) or [("", model)]:
+    if divides_weights(spec):
+        # Dynamo cannot trace FSDP's hooks or a stage's messages, so the graphs lie between them.
+        for _, block in blocks_of(model) or [("", model)]:
             block.forward = torch.compile(block.forward, **arguments)
         return model
     compiled: Any = torch.compile(model, **arguments)
@@ -55,8 +55,7 @@ def backend_arguments(section: CompileSpec) -> dict[str, Any]:
 
 
 def uses_cuda_graphs(section: CompileSpec) -> bool:
-    asked = section.backend == "cudagraphs" or section.mode in ("reduce-overhead", "max-autotune")
-    return asked or bool(flatten(section.options).get("triton.cudagraphs"))
+    return section.uses_cuda_graphs
 
 
 class CompileWatch:

@@ -2,17 +2,44 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Iterable
 from typing import Any
 
-from torch import Tensor, optim
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn, optim
 
+from orchestrator import plugins
 from orchestrator.errors import InputError
-from orchestrator.spec import OptimizerSpec
+from orchestrator.parallel.layout import Layout
+from orchestrator.spec import OptimizerSpec, Spec
+from orchestrator.train import offload
 from orchestrator.train.nadamw import NAdamW
 
 _CLASSES = {"sgd": optim.SGD, "adam": optim.Adam, "adamw": optim.AdamW, "nadamw": NAdamW}
+
+
+def optimizer_for(model: nn.Module, spec: Spec, layout: Layout | None = None) -> optim.Optimizer | None:
+    if spec.mode == "inference" or spec.optimizer.name not in _CLASSES:
+        return None
+    layout = layout or Layout(spec, torch.device("cpu"), dist.get_rank() if dist.is_initialized() else 0)
+    cls, arguments = optimizer_class_and_arguments(spec.optimizer)
+    if spec.offload == "optimizer":
+        cls = offload.with_state_on_host(cls)
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    try:
+        return layout.sharing.optimizer(cls, parameters, **arguments)
+    except (TypeError, ValueError) as error:
+        if not spec.optimizer.target:
+            raise
+        raise InputError(f"optimizer.target={spec.optimizer.target}: {error}; check optimizer.args") from None
+
+
+def local_optimizer(optimizer: optim.Optimizer) -> optim.Optimizer:
+    """The optimizer that holds this rank's state. Under ZeRO it is an inner one."""
+    return getattr(optimizer, "optim", optimizer)
 
 
 def build_optimizer(spec: OptimizerSpec, parameters: Iterable[Tensor]) -> optim.Optimizer | None:
@@ -24,6 +51,8 @@ def build_optimizer(spec: OptimizerSpec, parameters: Iterable[Tensor]) -> optim.
 
 
 def optimizer_class_and_arguments(spec: OptimizerSpec) -> tuple[type[optim.Optimizer], dict[str, Any]]:
+    if spec.target:
+        return _by_target(spec, spec.target)
     arguments: dict[str, Any] = {"lr": spec.lr, "weight_decay": spec.weight_decay}
     if spec.name == "sgd":
         arguments["momentum"] = spec.momentum or 0.0
@@ -36,6 +65,23 @@ def optimizer_class_and_arguments(spec: OptimizerSpec) -> tuple[type[optim.Optim
     else:
         arguments["fused"] = True
     return _CLASSES[spec.name], arguments
+
+
+def _by_target(spec: OptimizerSpec, target: str) -> tuple[type[optim.Optimizer], dict[str, Any]]:
+    """It keeps its own defaults, except for the rate, the decay and the keys that were changed."""
+    cls = plugins.load(target)
+    if not (isinstance(cls, type) and issubclass(cls, optim.Optimizer)):
+        raise InputError(f"optimizer.target={target} is not a subclass of torch.optim.Optimizer")
+    taken = inspect.signature(cls).parameters
+    offered: dict[str, Any] = {"lr": spec.lr, "weight_decay": spec.weight_decay}
+    offered |= (
+        {"fused": True} if spec.implementation == "fused" else {"foreach": spec.implementation == "foreach"}
+    )
+    changed = (
+        key for key in ("betas", "eps", "momentum") if getattr(spec, key) != getattr(OptimizerSpec, key)
+    )
+    arguments = {key: value for key, value in offered.items() if key in taken}
+    return cls, arguments | {key: getattr(spec, key) for key in changed} | spec.args
 
 
 def learning_rate(spec: OptimizerSpec, step: int, steps: int) -> float:

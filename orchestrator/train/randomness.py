@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import random
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -35,3 +37,22 @@ def restore(state: dict[str, Any]) -> None:
         torch.set_rng_state(torch.tensor(state["torch"], dtype=torch.uint8, device="cpu"))
         if state["cuda"] is not None:
             torch.cuda.set_rng_state(torch.tensor(state["cuda"], dtype=torch.uint8, device="cpu"))
+
+
+class Streams:
+    """A second set of streams, which can stand in for the global ones."""
+
+    def __init__(self, value: int) -> None:
+        self.state = capture()
+        with self.in_use():
+            seed(value)
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        outer = capture()
+        restore(self.state)
+        try:
+            yield
+        finally:
+            self.state = capture()
+            restore(outer)

@@ -5,19 +5,22 @@ from __future__ import annotations
 import contextlib
 import datetime
 import os
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 from orchestrator.memory.monitor import Monitor
+from orchestrator.parallel.layout import divides_weights
 from orchestrator.processes import PATIENCE_SECONDS
 from orchestrator.recompute.plan import RecomputePlan
 from orchestrator.record.event_types import Ready
 from orchestrator.record.folder import Attempt
 from orchestrator.spec import Spec
-from orchestrator.train import compiling, loop, randomness
+from orchestrator.train import compiling, loop, randomness, weights
 from orchestrator.train.build import Training, build
-from orchestrator.train.checkpoint import CheckpointFolder, Stateful, open_host_group
+from orchestrator.train.checkpoint import CheckpointFolder, open_host_group
+from orchestrator.train.checkpoint_state import Stateful
 from orchestrator.train.saving import Saver
 from orchestrator.train.workload import ignored_keys, load_workload
 
@@ -45,6 +48,8 @@ def run_workload(attempt: Attempt, rank: int, device: torch.device, monitor: Mon
         monitor.note(
             f"The config's {' and '.join(ignored)} had no effect: the workload's constructor has no such argument."
         )
+    for text in training.notes:
+        monitor.note(text)
     for module in (training.runner, *training.runner.children()):  # DDP may be around the wrapper
         if note := vars(module).get("memory_note"):
             monitor.note(note)
@@ -56,15 +61,21 @@ def run_workload(attempt: Attempt, rank: int, device: torch.device, monitor: Mon
 
     checkpoints = CheckpointFolder(run.checkpoint_dirs, training, extra_state, host_group)
     done = checkpoints.load_latest(run.last_step, monitor.note) if attempt.number > 1 else 0
+    if spec.init_from and not done:
+        weights.start_from(Path(spec.init_from), training.model, training.layout, training.workload)
     monitor.beat.step_done(done, 0, 0)
     monitor.log.write(Ready(from_step=done))
-    saver = Saver(checkpoints, training, monitor, run.last_step, (attempt.dir / "warning.json").exists)
+    saves_last = spec.has_final_checkpoint and run.manifest.stop_after is None
+    saver = Saver(
+        checkpoints, training, monitor, run.last_step, (attempt.dir / "warning.json").exists, saves_last
+    )
     try:
         finished = loop.train(training, monitor, range(done + 1, run.last_step + 1), saver, take_step)
     except _SubmissionStopped:
         monitor.note(f"The submission ended training itself, in step {monitor.step}.")
         finished = True
     monitor.flush()
+    saver.finish()
     # A rank that left now would cut off peers that are still in their last collective.
     if spec.world_size > 1:
         dist.barrier()
@@ -110,5 +121,8 @@ def _prepare_device(spec: Spec, device: torch.device, monitor: Monitor) -> None:
         monitor.note("TF32 exists only on CUDA, so this run computed in fp32.")
     if device.type != "cuda" and compiling.uses_cuda_graphs(spec.compile):
         monitor.note(f"CUDA graphs cannot run on the CPU, so compile={spec.compile.name} ran without them.")
-    if spec.compile.backend and spec.parallel.name == "fsdp":
-        monitor.note("Under FSDP the repeated blocks are compiled one by one, and the rest runs eagerly.")
+    if spec.compile.backend and divides_weights(spec):
+        layout = "this layout" if spec.parallel.model_ranks > 1 else "FSDP"
+        monitor.note(
+            f"Under {layout} the repeated blocks are compiled one by one, and the rest runs eagerly."
+        )

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 
 from orchestrator.config.cell import Invocation
 from orchestrator.config.loading import load_cells, load_changes
@@ -91,7 +92,7 @@ def flip(path, share):
 
 
 def flip_a_weight(folder):
-    index = checkpoint_files.MappingReader(folder).read_metadata().storage_data
+    index = dcp.FileSystemReader(folder).read_metadata().storage_data
     place = max(
         (each for each in index.values() if "__1_" in each.relative_path), key=lambda each: each.length
     )
@@ -111,9 +112,9 @@ def flip_a_weight(folder):
 )
 def test_each_kind_of_damage_is_found(finished, tmp_path, damage, named):
     folder = Path(shutil.copytree(finished[2] / "step-6", tmp_path / "step-6"))
-    assert checkpoint_files.find_damage(folder, 1) is None
+    assert checkpoint_files.find_damage(folder, 1, 2) is None
     damage(folder)
-    assert named in checkpoint_files.find_damage(folder, 1)
+    assert named in checkpoint_files.find_damage(folder, 1, 2)
 
 
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(finished, copy):
@@ -148,7 +149,7 @@ def test_a_copy_goes_on_with_more_steps_and_a_fix_and_spares_the_originals_check
 @pytest.mark.parametrize(
     ("override", "words"),
     [
-        ("launcher.ranks_per_node=4", "launcher.ranks_per_node=4: the checkpoint of step 6 needs 2 rank(s)"),
+        ("parallel.tensor=2", "this workload does not say how to split its model"),
         ("optimizer=sgd", "optimizer=sgd: the checkpoint of step 6 holds another optimizer's state"),
         ("workload=gpt", "workload=gpt: that is another model"),
         (

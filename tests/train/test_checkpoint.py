@@ -60,7 +60,7 @@ def test_a_kill_during_a_write_leaves_the_checkpoint_before_and_the_run_ends_on_
     assert [(each["status"], each["from_step"]) for each in run["attempts"]] == [("killed", 0), ("ok", 2)]
     assert run["final_loss"] == pytest.approx(undisturbed["final_loss"], rel=1e-5)
     kept = sorted(path.name for path in (site.folder / "runs" / run["id"] / "checkpoints").iterdir())
-    assert kept == ["step-4", "step-6"]
+    assert kept == ["step-6", "step-7"]
 
 
 def test_a_warning_to_every_process_is_a_preemption_with_a_checkpoint(site):

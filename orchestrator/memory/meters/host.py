@@ -31,6 +31,24 @@ def of_process(pid: int | str = "self") -> HostMemory:
     return HostMemory(sizes["VmRSS"], sizes["RssFile"])
 
 
+def spare_bytes(proc: Path = Path("/proc"), cgroups: Path = Path("/sys/fs/cgroup")) -> int:
+    """How much more this process may take, by the machine and by each cgroup above it. Cached files give way."""
+    spare = [_sizes(f"{proc}/meminfo")["MemAvailable"]]
+    for controllers, path in re.findall(
+        r"^\d+:(|[^:]*memory[^:]*):/(.*)", (proc / "self/cgroup").read_text(), re.M
+    ):
+        root, limit, held = (
+            (cgroups / "memory", "memory.limit_in_bytes", "total_rss|total_shmem")
+            if controllers
+            else (cgroups, "memory.max", "anon|shmem")
+        )
+        for folder in (root / path, *(root / parent for parent in Path(path).parents)):
+            with contextlib.suppress(OSError, ValueError):  # `max` is no limit
+                sizes = re.findall(rf"^(?:{held}) (\d+)", (folder / "memory.stat").read_text(), re.M)
+                spare.append(int((folder / limit).read_text()) - sum(map(int, sizes)))
+    return min(spare)
+
+
 def follow_children(pid: int) -> Iterator[HostMemory]:
     """What the descendants of `pid` hold beyond what it holds itself, again and again.
 

@@ -125,6 +125,7 @@ def tracing(engine: Engine, rank: int = 0) -> Iterator[tuple[CardTracer, Patches
     gc.collect()
     torch._C._cuda_clearCublasWorkspaces()
     torch.cuda.empty_cache()
+    torch._C._host_emptyCache()
     torch.cuda.reset_peak_memory_stats()  # Inductor's autotuner reads them
     tracer = CardTracer(engine, rank)
     with _naming_lacks(), explained(), Patches() as patches:

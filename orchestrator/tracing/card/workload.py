@@ -36,5 +36,14 @@ class CardWorkload(WorkloadSource):
                 patches.enter_context(compiled.untuned())
             yield tracer
 
-    def _build(self, spec: Spec, whole: int, tracer: CardTracer, recompute: RecomputePlan | None) -> Training:
-        return build(spec, self._fed(whole), torch.device("cuda", 0), 0, recompute)
+    def _build(
+        self, spec: Spec, whole: int, tracer: CardTracer, recompute: RecomputePlan | None, rank: int
+    ) -> Training:
+        return build(
+            spec,
+            self._fed(whole),
+            torch.device("cuda", 0),
+            rank,
+            recompute,
+            has_values=self._engine == "card",
+        )

@@ -59,10 +59,12 @@ def tensor(shape: Sequence[int], stride: Sequence[int], dtype: torch.dtype) -> t
 
 @functools.cache
 def _void() -> tuple[mmap.mmap, Iterator[int]]:
-    """The largest mapping that the system grants, so that even printing a hollow tensor stays inside it."""
-    for bits in range(40, 26, -1):
+    """A mapping so large that even printing a hollow tensor stays inside it, or half of what `ulimit -v` leaves."""
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
+    for bits in range(41, 27, -1):
         with contextlib.suppress(OSError):
-            mapping = mmap.mmap(-1, 2**bits, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
+            mmap.mmap(-1, 2**bits, flags).close()
+            mapping = mmap.mmap(-1, 2**bits // 2, flags)
             start = ctypes.addressof(ctypes.c_char.from_buffer(mapping))
             return mapping, (start + n % _DISTINCT_ADDRESSES * _ALIGNMENT for n in itertools.count())
     raise MemoryError("no address space is left for tracing")

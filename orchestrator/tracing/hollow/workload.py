@@ -11,6 +11,8 @@ import torch
 from torch import nn
 
 from orchestrator.kinds import Kind
+from orchestrator.parallel.layout import sharing_of
+from orchestrator.parallel.pieces import local
 from orchestrator.recompute.plan import RecomputePlan
 from orchestrator.spec import Spec
 from orchestrator.tracing.card.properties import Card
@@ -23,10 +25,9 @@ from orchestrator.tracing.hollow.storages import Contents
 from orchestrator.tracing.hollow.tracer import HollowTracer, Kernels
 from orchestrator.tracing.trace import Trace
 from orchestrator.tracing.workload import WorkloadSource
-from orchestrator.train import parallel
 from orchestrator.train.batches import Batch, map_tensors
 from orchestrator.train.build import Training, build
-from orchestrator.train.compiling import uses_cuda_graphs
+from orchestrator.train.compiling import compile_model, uses_cuda_graphs
 
 _CPU = torch.device("cpu")
 _GRAPH_STREAM = 1
@@ -53,35 +54,38 @@ class HollowWorkload(WorkloadSource):
             compiled.without_kernels(spec.compile, tracer, card),
             reads.guarded(lambda: tracer.trace),
             tracer,
-            tracer.following_resizes() if spec.parallel.name == "fsdp" else contextlib.nullcontext(),
+            tracer.following_resizes() if sharing_of(spec).shards_weights else contextlib.nullcontext(),
         ):
             yield tracer
 
     def _build(
-        self, spec: Spec, whole: int, tracer: HollowTracer, recompute: RecomputePlan | None
+        self, spec: Spec, whole: int, tracer: HollowTracer, recompute: RecomputePlan | None, rank: int
     ) -> Training:
         spec = dataclasses.replace(spec, compile=compiled.traceable(spec.compile))
         on_cuda, sample = spec.device == "cuda", self._sample(whole)
 
-        def place_and_share(model: nn.Module, spec: Spec, device: torch.device) -> nn.Module:
+        def compile_and_place(model: nn.Module, spec: Spec, device: torch.device) -> nn.Module:
+            model = compile_model(model, spec, device)
             if on_cuda:
                 tracer.restart()
-            weights = [*model.parameters(), *model.buffers()]
-            for tensor in model.buffers() if on_cuda and spec.parallel.name == "fsdp" else weights:
+                tracer.trace.rank = rank
+            weights = [each for each in (*model.parameters(), *model.buffers()) if not each.is_meta]
+            for tensor in weights:
                 tracer.count(tensor.untyped_storage())
             for parameter in model.parameters():
                 storages.mark(parameter, Contents.UNKNOWN)
             if not on_cuda:
                 held = self._census.bytes_besides(weights) + sample.held_bytes
                 tracer.trace.allocate(held, Kind.BATCH)
-            weights.clear()
-            return parallel.parallelize(model, spec, device)
+            return model
 
         def count(batch: Batch) -> None:
             if sample.is_fresh and not on_cuda:
                 map_tensors(lambda tensor: tracer.count(tensor.untyped_storage()), batch)
 
-        training = build(spec, self._fed(whole, count), _CPU, 0, recompute, place_and_share)
+        training = build(spec, self._fed(whole, count), _CPU, rank, recompute, None, compile_and_place, False)
+        for parameter in training.model.parameters():
+            storages.mark(local(parameter), Contents.UNKNOWN)
         copy = on_cuda or sample.is_foreign
         dtype = getattr(torch, spec.precision.parameters)
         return dataclasses.replace(training, to_device=functools.partial(_to_device, dtype=dtype, copy=copy))

@@ -1,0 +1,41 @@
+"""DDP: every rank has all of the weights and their state. Other ways of sharing derive from it."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from orchestrator.parallel.mesh import Mesh
+from orchestrator.spec import Spec
+
+
+class Sharing:
+    """How the ranks that get different data share a model. `parallel.name` names the module of this class."""
+
+    shards_weights: ClassVar[bool] = False
+    """Such a model is wrapped before it has weights, and averages its own gradients in any schedule."""
+    shards_state: ClassVar[bool] = False
+
+    def __init__(self, spec: Spec, mesh: Mesh, device: torch.device) -> None:
+        self.spec, self.mesh, self.device = spec, mesh, device
+
+    def wrap(self, model: nn.Module) -> nn.Module:
+        spec = self.spec
+        # DDP cannot have a second forward before the first one's backward.
+        if spec.data_ranks == 1 or spec.mode == "inference" or spec.parallel.pipeline > 1:
+            return model
+        return DistributedDataParallel(
+            model,
+            device_ids=[self.device] if self.device.type == "cuda" else None,
+            process_group=self.mesh.data.handle,
+            bucket_cap_mb=spec.parallel.bucket_cap_mb,
+            gradient_as_bucket_view=spec.parallel.gradient_as_bucket_view,
+            find_unused_parameters=spec.parallel.find_unused_parameters,
+        )
+
+    def optimizer(self, cls: Any, parameters: list[nn.Parameter], **arguments: Any) -> torch.optim.Optimizer:
+        optimizer: torch.optim.Optimizer = cls(parameters, **arguments)
+        return optimizer

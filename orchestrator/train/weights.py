@@ -1,0 +1,142 @@
+"""Weights from outside a run: each rank copies only its own pieces of them."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from orchestrator.errors import InputError
+from orchestrator.parallel.layout import Layout
+from orchestrator.parallel.pieces import Piece
+from orchestrator.units import MIB
+
+_WINDOW = 32 * MIB
+_ADAPTER = "adapter_model.safetensors"
+
+Shapes = Mapping[str, torch.Size | None]
+
+
+class Weights(Protocol):
+    @property
+    def shapes(self) -> Shapes: ...
+
+    def read(self, name: str, pieces: Iterable[Piece]) -> None: ...
+
+
+class Tensors:
+    """Whole tensors, each of which is made when it is needed. If `is_mapped`, each may be read only once."""
+
+    def __init__(self, sources: Mapping[str, Callable[[], Tensor]], is_mapped: bool) -> None:
+        self._sources, self._is_mapped = sources, is_mapped
+
+    @property
+    def shapes(self) -> Shapes:
+        return {name: source().shape for name, source in self._sources.items()}
+
+    def read(self, name: str, pieces: Iterable[Piece]) -> None:
+        whole = self._sources[name]()
+        for offsets, target in pieces:
+            copy_part(whole, offsets, target, self._is_mapped)
+
+
+def copy_part(source: Tensor, offsets: Iterable[int], target: Tensor, is_mapped: bool) -> None:
+    """Fill `target` from there. Of a mapped file, no more than a window is in memory at a time."""
+    for dim, offset in enumerate(offsets):
+        source = source.narrow(dim, offset, target.size(dim))
+    if not is_mapped or source.nbytes < MIB or source.stride(0) != max(source.stride()):
+        target.copy_(source)
+        return
+    rows = max(1, _WINDOW // (source.stride(0) * source.itemsize))
+    for window, place in zip(source.split(rows), target.split(rows), strict=True):
+        place.copy_(window)
+        last = sum((size - 1) * stride for size, stride in zip(window.shape, window.stride(), strict=True))
+        start = -(-window.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
+        length = (window.data_ptr() + last * window.itemsize - start) // mmap.PAGESIZE * mmap.PAGESIZE
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(max(length, 0)), mmap.MADV_DONTNEED)
+
+
+@torch.no_grad()
+def fill_parameters(model: nn.Module, layout: Layout, weights: Weights) -> None:
+    for name, parameter in model.named_parameters():
+        weights.read(name, layout.pieces(name, parameter))
+
+
+@torch.no_grad()
+def start_from(path: Path, model: nn.Module, layout: Layout, workload: object) -> None:
+    """Take the weights and buffers from a checkpoint or an exported folder."""
+    weights = open_weights(path, workload)
+    names, done = match_names(path, weights.shapes, layout.shapes, layout.aliases), set()
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if name in names and tensor not in done:
+            weights.read(names[name], layout.pieces(name, tensor))
+            done.add(tensor)
+
+
+def open_weights(path: Path, workload: object) -> Weights:
+    if (path / ".metadata").exists():
+        from orchestrator.train.checkpoint_files import SavedModel
+
+        return SavedModel(path)
+    return Tensors(
+        {name: tensor.detach for name, tensor in _exported(path, workload).items()}, is_mapped=True
+    )
+
+
+def match_names(
+    path: Path, saved: Shapes, wanted: Shapes, aliases: Mapping[str, list[str]]
+) -> dict[str, str]:
+    """For each of the model's tensors, the saved one. Only a LoRA adapter may be missing, or come alone."""
+    plain = {_without_adapter(name): name for name in saved}
+    names, used = {}, set()
+    is_adapter = all(map(_is_adapters, saved))
+    for name, shape in wanted.items():
+        tied = [plain[each] for each in map(_without_adapter, aliases.get(name, [name])) if each in plain]
+        if shape is None or (not tied and (is_adapter or _is_adapters(name))):
+            used |= set(tied)
+            continue
+        if not tied or saved[tied[0]] != shape:
+            found = f"has the shape {tuple(saved[tied[0]] or ())} there" if tied else "is not there"
+            raise InputError(
+                f"init_from={path} is of another model: {name}, of shape {tuple(shape)}, {found}"
+            )
+        names[name] = tied[0]
+        used |= set(tied)
+    for name in sorted(saved.keys() - used):
+        fix = "; set workload.lora as in that run" if _is_adapters(name) else ""
+        raise InputError(f"init_from={path} is of another model: this one has no {name}{fix}")
+    return names
+
+
+def _exported(folder: Path, workload: Any) -> dict[str, Tensor]:
+    from safetensors import SafetensorError
+    from safetensors.torch import load_file
+
+    try:
+        if (folder / _ADAPTER).exists():
+            base = _exported(folder / "base", workload) if (folder / "base").is_dir() else {}
+            adapter = load_file(folder / _ADAPTER).items()
+            return base | {name.removeprefix("base_model.model."): tensor for name, tensor in adapter}
+        if hasattr(workload, "read_export"):
+            return dict(workload.read_export(folder))
+        return {name: each for file in folder.glob("*.safetensors") for name, each in load_file(file).items()}
+    except SafetensorError as error:
+        raise InputError(
+            f"init_from={folder}: its weights are damaged ({error}); export them again"
+        ) from None
+
+
+def _is_adapters(name: str) -> bool:
+    return ".lora_" in name or ".modules_to_save." in name
+
+
+def _without_adapter(name: str) -> str:
+    """The name without the parts that peft's wrappers add."""
+    for part in (".base_layer.", ".original_module.", ".modules_to_save.default.", ".default."):
+        name = name.replace(part, ".")
+    return name
