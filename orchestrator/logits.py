@@ -97,7 +97,7 @@ class Logits:
 _pytree.register_pytree_node(
     Logits,
     lambda each: ([each.hidden, each.weight, each.bias], (each.options, each.steps)),
-    lambda tensors, rest: Logits(*tensors, *rest),  # type: ignore[call-arg]
+    lambda tensors, rest: Logits(*tensors, *rest),
 )
 
 

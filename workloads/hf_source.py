@@ -51,7 +51,8 @@ class Source:
         self.config = self._read_config()
         self.task = self._choose_task(has_labels)
         has_experts = settings.follows_config and hasattr(self.config, "output_router_logits")
-        self.auxiliary_weight = (has_experts and getattr(self.config, "router_aux_loss_coef", 0.0)) or 0.0
+        weight = getattr(self.config, "router_aux_loss_coef", None) if has_experts else None
+        self.auxiliary_weight: float = weight or 0.0
 
     def load(self, auto_class: Any, what: str, **options: Any) -> Any:
         with self._explained(what):

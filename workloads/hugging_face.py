@@ -125,8 +125,9 @@ class CausalLanguageModel(_FromSource, LanguageModel):
 
     def loss(self, outputs: Any, targets: Tensor, **options: Any) -> Tensor:
         loss, auxiliary = super().loss(outputs, targets, **options), getattr(outputs, "aux_loss", None)
-        is_added = self.source.auxiliary_weight and isinstance(auxiliary, Tensor)
-        return loss + self.source.auxiliary_weight * auxiliary if is_added else loss
+        if self.source.auxiliary_weight and isinstance(auxiliary, Tensor):
+            return loss + self.source.auxiliary_weight * auxiliary
+        return loss
 
     def tokenize(self, content: str) -> text.Tokens:
         if self.tokenizer is None:

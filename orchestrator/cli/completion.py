@@ -33,7 +33,8 @@ def complete(parser: argparse.ArgumentParser, commands: Mapping[str, argparse.Ar
             vars(action)["completer"] = completer or (
                 action.choices and argcomplete.ChoicesCompleter(action.choices)
             )
-    argcomplete.autocomplete(parser, always_complete_options=False, default_completer=lambda **_: [])
+    nothing = argcomplete.ChoicesCompleter([])
+    argcomplete.autocomplete(parser, always_complete_options=False, default_completer=nothing)
 
 
 def _run_ids(parsed_args: argparse.Namespace, **_: Any) -> list[str]:

@@ -123,8 +123,8 @@ class Layout:
             _sum([local(gradient) for gradient in whole if gradient is not None], self.mesh.tensor)
         if self.spec.precision.autocast == "float16":
             # An overflow on any rank must make all of them skip the step.
-            gradients = self._gradients(model)
-            torch._foreach_mul_(list(gradients.values()), self._norm(gradients) * 0 + 1)
+            by_name = self._gradients(model)
+            torch._foreach_mul_(list(by_name.values()), self._norm(by_name) * 0 + 1)
 
     def clip(self, model: nn.Module, most: float) -> None:
         if self.spec.parallel.model_ranks == 1:

@@ -82,6 +82,7 @@ class Mesh:
 
     def _group(self, rows: np.ndarray, may_be_world: bool = True) -> Group:
         ours = next((tuple(row) for row in rows.tolist() if self.rank in row), ())
+        handle: Any
         if not self._is_connected:
             handle = None
         elif may_be_world and len(ours) == self.grid.size:

@@ -120,10 +120,8 @@ class PipelineStage(Stage):
         stages = {name: {index // each} for index, name in enumerate(self._blocks)}
         ends = {"embedding": {0, last} if is_tied else {0}, "head": {last}}
         stages |= {name: ends[style] for name, style in self._styles.items() if style in ends}
-        named, users = (
-            list(self._model.named_parameters(remove_duplicate=False)),
-            collections.defaultdict(set),
-        )
+        named = list(self._model.named_parameters(remove_duplicate=False))
+        users = collections.defaultdict[nn.Parameter, set[int]](set)
         for name, parameter in named:
             owner = next((owner for owner in stages if name.startswith(f"{owner}.")), None)
             users[parameter] |= stages[owner] if owner else set(range(last + 1))

@@ -27,7 +27,7 @@ def styles_by_module(workload: object, kind: str, model: nn.Module, known: Colle
             f"{method}() must return a dict of styles by module name, not a {type(plan).__name__}"
         )
     names = [name for name, _ in model.named_modules()]
-    found = {}
+    found: dict[str, str] = {}
     for pattern, style in plan.items():
         if style not in known:
             raise InputError(f"{method}() gives {pattern} the style {style}; {suggest(style, known)}")

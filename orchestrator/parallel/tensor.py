@@ -57,9 +57,10 @@ def _counts(model: nn.Module, styles: dict[str, str]) -> Iterator[tuple[int, str
     """All that the degree has to divide."""
     for name, style in styles.items():
         module = model.get_submodule(name)
-        layer, parent = _base(module), model.get_submodule(name.rpartition(".")[0])
+        layer: Any = _base(module)
+        parent = model.get_submodule(name.rpartition(".")[0])
         wanted = {"attention": nn.MultiheadAttention, "embedding": nn.Embedding, "head": nn.Module}
-        if not isinstance(layer, cls := wanted.get(style, nn.Linear)):
+        if not issubclass(type(layer), cls := wanted.get(style, nn.Linear)):
             raise InputError(
                 f"tensor_plan(): {style} splits an nn.{cls.__name__}, but {name} is a {type(layer).__name__}"
             )

@@ -93,9 +93,9 @@ class _Recorder(TorchDispatchMode):
 
     def view_of(self, tensor: Tensor) -> _View | None:
         recipe = self.recipes.get(tensor.untyped_storage()) if _is_plain(tensor) else None
-        return recipe and _View(
-            recipe, tensor.dtype, (tensor.storage_offset(), tensor.shape, tensor.stride())
-        )
+        if recipe is None:
+            return None
+        return _View(recipe, tensor.dtype, (tensor.storage_offset(), tensor.shape, tensor.stride()))
 
     def realize(self, storage: torch.UntypedStorage) -> None:
         if (recipe := self.recipes.pop(storage, None)) and self._has_values:

@@ -125,11 +125,12 @@ class Activations:
 
 
 @functools.cache
-def with_state_on_host(cls: type[torch.optim.Optimizer]) -> type[torch.optim.Optimizer]:
+def with_state_on_host(cls: Any) -> type[torch.optim.Optimizer]:
     """The same optimizer, which steps through its parameters in buckets and has only their state on the device."""
 
     class Offloaded(cls):  # type: ignore[valid-type, misc]
         keeps_state_on_host = True
+        param_groups: list[dict[str, Any]]
 
         @functools.cached_property
         def _copier(self) -> _Copier:
@@ -137,7 +138,7 @@ def with_state_on_host(cls: type[torch.optim.Optimizer]) -> type[torch.optim.Opt
 
         @torch.no_grad()
         def step(self, closure: None = None) -> None:
-            groups: list[dict[str, Any]] = self.param_groups
+            groups = self.param_groups
             try:
                 for group in groups:
                     for bucket in _buckets([each for each in group["params"] if each.grad is not None]):

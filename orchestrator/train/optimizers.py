@@ -27,7 +27,7 @@ def optimizer_for(model: nn.Module, spec: Spec, layout: Layout | None = None) ->
     layout = layout or Layout(spec, torch.device("cpu"), dist.get_rank() if dist.is_initialized() else 0)
     cls, arguments = optimizer_class_and_arguments(spec.optimizer)
     if spec.offload == "optimizer":
-        cls = offload.with_state_on_host(cls)
+        cls = offload.with_state_on_host(cls)  # type: ignore[arg-type]  # a class is hashable
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     try:
         return layout.sharing.optimizer(cls, parameters, **arguments)
