@@ -7,11 +7,12 @@ TYPE_CHECKING = False  # as typing's, which takes longer to import than all of t
 if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
 
-    from orchestrator.api import load, plan, run, sweep
+    from orchestrator.api import load, plan, run, size, sweep
     from orchestrator.api_monitor import Watch, monitor
     from orchestrator.control.planning import PredictedOom
     from orchestrator.errors import InputError, LaunchError
     from orchestrator.predict.plan import Plan
+    from orchestrator.predict.sizing.result import Sizing
     from orchestrator.record.result import Result
 
 __all__ = [
@@ -20,20 +21,23 @@ __all__ = [
     "Plan",
     "PredictedOom",
     "Result",
+    "Sizing",
     "Watch",
     "load",
     "monitor",
     "plan",
     "run",
+    "size",
     "sweep",
 ]
 
 _HOMES = {
-    "api": ("load", "plan", "run", "sweep"),
+    "api": ("load", "plan", "run", "size", "sweep"),
     "api_monitor": ("Watch", "monitor"),
     "control.planning": ("PredictedOom",),
     "errors": ("InputError", "LaunchError"),
     "predict.plan": ("Plan",),
+    "predict.sizing.result": ("Sizing",),
     "record.result": ("Result",),
 }
 

@@ -9,10 +9,11 @@ from pathlib import Path
 
 from orchestrator.config.cell import Cell, Invocation
 from orchestrator.config.loading import Purpose, load_cells
-from orchestrator.control import creating, lifecycle, planning, submitting
+from orchestrator.control import creating, lifecycle, planning, sizing, submitting
 from orchestrator.errors import InputError
 from orchestrator.predict.client import required
 from orchestrator.predict.plan import Plan
+from orchestrator.predict.sizing.result import Sizing
 from orchestrator.record import lookup
 from orchestrator.record.folder import Run
 from orchestrator.record.result import Result
@@ -59,6 +60,17 @@ def plan(
     """Predict the memory of a workload or a script. It needs no GPU. `steps` and `on_card` are as the flags."""
     cell = _only(_cells("plan", overrides, script, config_dir, config_name))
     return required(planning.plan_cells([cell], steps, on_card)[0])
+
+
+def size(
+    *overrides: str,
+    script: Script = (),
+    max_gpus: int | None = None,
+    config_dir: PathLike | None = None,
+    config_name: str | None = None,
+) -> Sizing:
+    """For each number of cards, the fastest layout that fits. `gpu=a100_80gb,h100_80gb` compares cards."""
+    return sizing.size_cells(_cells("size", overrides, script, config_dir, config_name), max_gpus)
 
 
 def load(run: PathLike | Result, *, out: PathLike = "runs", wait: bool = False) -> Result:

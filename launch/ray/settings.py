@@ -40,6 +40,10 @@ class RaySettings:
     def of(cls, spec: Spec) -> RaySettings:
         return schema.load(cls, spec.launcher.options, "launcher.")
 
+    @property
+    def node_bytes(self) -> int | None:
+        return self.memory_per_node
+
     def faults(self, spec: Spec) -> Iterator[Fault]:
         for name, amount in self.resources.items():
             if name in _KEY_OF_RESOURCE:

@@ -13,6 +13,7 @@ from orchestrator import schema
 from orchestrator.errors import Fault
 from orchestrator.schema import setting
 from orchestrator.spec import Spec
+from orchestrator.units import parse_bytes
 
 Options = dict[str, str | bool]
 
@@ -66,6 +67,11 @@ class SlurmSettings:
     @property
     def extra(self) -> dict[str, Any]:
         return {_long_name(key): value for key, value in self.sbatch.items()}
+
+    @property
+    def node_bytes(self) -> int | None:
+        """None where the job leaves it open, or takes all that there is."""
+        return parse_bytes(f"{size}iB") if self.mem and (size := _slurm_size(self.mem))[0] != "0" else None
 
     @property
     def warning(self) -> int:

@@ -230,6 +230,10 @@ def _prediction(run: Run, result: Result) -> Prediction | None:
     predicted = schema.load_leniently(Prediction, plan, "", [])
     if result.status != "ok" or not (result.peak_bytes and predicted.allocated_bytes):
         return predicted
+    if predicted.step_seconds and result.step_seconds:
+        predicted = dataclasses.replace(
+            predicted, step_error=predicted.step_seconds / result.step_seconds - 1
+        )
     return dataclasses.replace(predicted, error=predicted.allocated_bytes / result.peak_bytes - 1)
 
 

@@ -11,8 +11,8 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from orchestrator import plugins, schema, secrets
-from orchestrator.config import layouts
 from orchestrator.errors import Fault, InputError
+from orchestrator.parallel.faults import layout_faults
 from orchestrator.spec import LauncherSpec, Spec, WorkloadSpec
 
 MOST_RANKS = 65_536
@@ -33,10 +33,11 @@ def faults(spec: Spec, purpose: str, given: Collection[str]) -> Iterator[Fault]:
 
 
 def workload_faults(spec: Spec, purpose: str, given: Collection[str]) -> Iterator[Fault]:
-    yield from (layout := list(layouts.faults(spec)))
-    if purpose != "fit" and not layout:
+    # `size` chooses the ranks that the degrees and the batch must divide.
+    yield from (layout := list(layout_faults(spec, has_ranks=purpose != "size")))
+    if purpose not in ("fit", "size") and not layout:
         yield from _batch(spec)
-    yield from _data(spec, must_be_here=purpose != "plan" and spec.launcher.name == "local")
+    yield from _data(spec, must_be_here=purpose in ("run", "fit") and spec.launcher.name == "local")
     yield from _combinations(spec)
 
 

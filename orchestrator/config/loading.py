@@ -14,7 +14,7 @@ from orchestrator.errors import ConfigError, Fault
 from orchestrator.script import arguments
 from orchestrator.spec import Spec
 
-Purpose = Literal["run", "plan", "fit"]
+Purpose = Literal["run", "plan", "size", "fit"]
 
 _PATHS = ("data.path", "optimizer.submission_path", "optimizer.tuning_search_space", "checkpoint.dir", "out")
 _MOST_FAULTS = 40
@@ -77,8 +77,8 @@ def _spec(composed: Composed, script: tuple[str, ...], purpose: Purpose, faults:
     # A key that is faulty already stands at its default here, which may not suit the other keys.
     faulty = {fault.key for fault in found}
     if "launcher.target" not in faulty:
-        resolved = hardware.resolve(spec, planning=purpose == "plan")
-        found += hardware.faults(spec, resolved, planning=purpose == "plan")
+        resolved = hardware.resolve(spec, planning := purpose in ("plan", "size"))
+        found += hardware.faults(spec, resolved, planning)
         spec = resolved
     found += (fault for fault in checks.faults(spec, purpose, given) if fault.key not in faulty)
     faults += map(str, found)

@@ -48,6 +48,10 @@ class Candidate:
         return step_seconds([replay.trace for _, replay in self.ranks], self.spec, segments)
 
     @property
+    def host_bytes(self) -> int | None:
+        return max((replay.trace.host_bytes or 0 for _, replay in self.ranks), default=0) or None
+
+    @property
     def peak(self) -> int:
         return self.replay.peak.peak
 
@@ -58,6 +62,8 @@ class Candidates:
     ) -> None:
         self.source = tracing.source(spec)
         self.capacity = capacity
+        self.attempts = self.operators = 0
+        """What tracing has cost so far."""
         self._on_trace = on_trace
         self._traces: dict[str, list[Trace]] = {}
         self._planners: dict[str, Planner] = {}
@@ -164,7 +170,9 @@ class Candidates:
         key = _key(traced, recompute.segments if recompute else ())
         if key not in self._traces:
             self._on_trace(spec)
+            self.attempts += 1
             self._traces[key] = self.source.traces(spec, recompute)
+            self.operators += sum(len(trace.operators) for trace in self._traces[key])
         memories = [(DeviceMemory.of(spec, trace, self.capacity), trace) for trace in self._traces[key]]
         judged = [(memory, *memory.judge(trace)) for memory, trace in memories]
         worst = max(

@@ -21,6 +21,7 @@ from orchestrator.devices import local_card
 from orchestrator.errors import InputError, UntraceableError, warn
 from orchestrator.interpreter import copy_runtime, module_command, needs_runtime, node_command
 from orchestrator.predict.plan import Plan
+from orchestrator.predict.sizing.result import Sizing
 from orchestrator.recompute.plan import RecomputePlan
 from orchestrator.secrets import redact
 from orchestrator.spec import LauncherSpec, Spec
@@ -40,7 +41,7 @@ Listener = Callable[[str | Plan], None]
 
 @dataclass(frozen=True)
 class Request:
-    task: Literal["plan", "after_oom", "recompute"] = "plan"
+    task: Literal["plan", "after_oom", "recompute", "size"] = "plan"
     fixes: bool | None = None
     """By default they are sought only for `oom` and `tight`."""
     max_batch: bool = True
@@ -51,6 +52,9 @@ class Request:
     """A run's snapshot of the user's files."""
     steps: int | None = None
     on_card: bool = False
+    max_gpus: int | None = None
+    pinned: Sequence[str] = ()
+    """The keys that `size` must leave as they are."""
 
 
 def predict(
@@ -88,6 +92,10 @@ def plan_recompute(spec: Spec, capacity_bytes: int | None = None, code: Path | N
     """What the ranks should recompute. With a budget, its bytes are those of a rank's whole peak."""
     request = Request("recompute", capacity_bytes=capacity_bytes, code=_text(code))
     return RecomputePlan.from_json(required(_ask([spec], request, lambda _: None)[0]))
+
+
+def size(spec: Spec, request: Request, listen: Listener) -> Sizing:
+    return schema.load(Sizing, required(_ask([spec], request, listen)[0]))
 
 
 def required(answer: T | InputError) -> T:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import bisect
 import dataclasses
-import math
 from collections.abc import Iterable, Iterator
 
 from orchestrator.errors import InputError
@@ -166,7 +165,7 @@ class _Search:
         effects = self._eager.replay.trace.batch_effects
         if spec.optimizer.name == "algoperf" or exact == bool(effects):
             return []
-        counts = [count for count in _divisors(spec.batch_per_rank) if count > spec.accumulate]
+        counts = [count for count in remedies.divisors(spec.batch_per_rank) if count > spec.accumulate]
         judge = self._original.memory.judge
 
         def is_likely(count: int) -> bool:
@@ -207,8 +206,3 @@ class _Search:
 def _state_matters(candidate: Candidate) -> bool:
     at_peak = candidate.replay.kinds_at_peak()
     return at_peak[Kind.BATCH] + at_peak[Kind.ACTIVATIONS] < (candidate.memory.comfortable or 0)
-
-
-def _divisors(number: int) -> list[int]:
-    low = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
-    return sorted({*low, *(number // n for n in low)})

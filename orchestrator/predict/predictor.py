@@ -76,10 +76,13 @@ class Predictor:
     def _announce(self, spec: Spec) -> None:
         asked, now = (schema.flatten(schema.dump(each)) for each in (self._asked, spec))
         changes = [
-            f"{key.removesuffix('.name')}={value}" for key, value in now.items() if asked.get(key) != value
+            f"{key.removesuffix('.name')}={value}"
+            for key, value in now.items()
+            if asked.get(key) != value and not key.startswith("launcher.")
         ]
+        ranks = [f"{spec.world_size} ranks"] * (spec.world_size != self._asked.world_size)
         doing = "Tracing" if spec.compile.is_eager else "Compiling and tracing"
-        self.on_progress(" ".join([doing, *changes[:3]]))
+        self.on_progress(" ".join([doing, *ranks, *changes[:5]]))
 
 
 def _describe(candidate: Candidate, extra_flops_ratio: float, tracing: Tracing) -> Plan:
@@ -127,7 +130,7 @@ def _describe(candidate: Candidate, extra_flops_ratio: float, tracing: Tracing) 
             }
             for its_memory, each in candidate.ranks
         ],
-        host_bytes=max((each.trace.host_bytes or 0 for _, each in candidate.ranks), default=0) or None,
+        host_bytes=candidate.host_bytes,
     )
 
 

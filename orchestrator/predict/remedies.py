@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -158,6 +159,11 @@ def accumulation(count: int, batch_effects: set[str]) -> Remedy:
         else "is the same for a loss that is a mean over examples"
     )
     return Remedy({"accumulate": count}, f"Takes the batch in {count} slices, which {effect}.", bool(layers))
+
+
+def divisors(number: int) -> list[int]:
+    low = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
+    return sorted({*low, *(number // n for n in low)})
 
 
 def smaller_batch(size: int) -> Remedy:

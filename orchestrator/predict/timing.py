@@ -60,7 +60,7 @@ def _rank_seconds(trace: Trace, spec: Spec, card: Card, segments: int) -> float:
             elif each is _PHASE_END:
                 clocks.card = max(clocks.card, clocks.link)
             else:
-                _communicate(clocks, each, _link_seconds(each, spec, card))
+                _communicate(clocks, each, link_seconds(each, spec, card))
         ends.append(max(clocks.host, clocks.card))
     return ends[1] - ends[0]
 
@@ -89,7 +89,7 @@ def _communicate(clocks: _Clocks, collective: Collective, seconds: float) -> Non
         clocks.card = clocks.link
 
 
-def _link_seconds(collective: Collective, spec: Spec, card: Card) -> float:
+def link_seconds(collective: Collective, spec: Spec, card: Card) -> float:
     """As a ring. Between nodes, the group's cards on a node pool their share of the network."""
     count, on_node = len(collective.ranks), spec.launcher.ranks_per_node or 1
     nodes = len({rank // on_node for rank in collective.ranks})

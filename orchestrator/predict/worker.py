@@ -76,6 +76,10 @@ def _answer(predictor: Predictor, spec: Spec, request: Request) -> Any:
     torch.set_num_threads(1 if shares_node or spec.device == "cuda" else threads)
     if request.task == "recompute":
         return predictor.candidates(spec).recomputation(spec).to_json()
+    if request.task == "size":
+        from orchestrator.predict.sizing.counts import size
+
+        return schema.dump(size(predictor, spec, request.max_gpus, request.pinned))
     if request.task == "after_oom":
         return predictor.plan_after_oom(spec, request.shortfall_bytes).to_json()
     return predictor.plan(spec, request.fixes, request.max_batch).to_json()

@@ -107,6 +107,9 @@ class Prediction:
     device_bytes: int | None = None
     verdict: str | None = None
     error: float | None = None
+    step_seconds: float | None = None
+    step_error: float | None = None
+    """Predicted over measured step time, less 1."""
 
 
 class FixDict(TypedDict, total=False):

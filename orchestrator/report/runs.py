@@ -233,6 +233,12 @@ def _prediction(result: Result) -> list[str]:
     predicted = result.prediction
     if not predicted or predicted.error is None:
         return []
+    figures = (
+        ("peak", format_bytes(predicted.allocated_bytes), predicted.error),
+        ("step time", format_seconds(predicted.step_seconds), predicted.step_error),
+    )
     return [
-        f"The predicted peak was {format_bytes(predicted.allocated_bytes)}, an error of {predicted.error:+.1%}."
+        f"The predicted {what} was {figure}, an error of {error:+.1%}."
+        for what, figure, error in figures
+        if error is not None
     ]

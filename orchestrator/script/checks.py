@@ -54,7 +54,7 @@ def script_faults(spec: Spec, purpose: str, given: Collection[str]) -> Iterator[
             spec.script[0],
             "fit cannot change its batch; give it an argument such as --batch '${batch_per_rank}'",
         )
-    if purpose != "fit" and "batch_per_rank" in used and spec.batch_size % spec.world_size:
+    if purpose not in ("fit", "size") and "batch_per_rank" in used and spec.batch_size % spec.world_size:
         below = spec.batch_per_rank * spec.world_size
         nearest = " or ".join(str(size) for size in (below, below + spec.world_size) if size)
         yield Fault(

@@ -53,6 +53,8 @@ class Trace:
     """A part of the loss that depends on how the batch is sliced."""
     tf32: tuple[bool, bool] = (False, False)
     """Whether it is allowed for matrix products, and for convolutions."""
+    blocks: int = 0
+    """How many repeated blocks this rank has of the model."""
     rank: int = 0
     engine: Engine = "hollow"
     host_bytes: int | None = None

@@ -17,6 +17,7 @@ from torch import nn
 
 from orchestrator.kinds import Kind
 from orchestrator.parallel.layout import Layout, sharing_of
+from orchestrator.parallel.pipeline import blocks_of
 from orchestrator.patches import Patches
 from orchestrator.recompute.plan import RecomputePlan
 from orchestrator.spec import Spec
@@ -212,6 +213,7 @@ class _Observer:
 def _add_what_no_operator_shows(trace: Trace, training: Training) -> None:
     for text in training.notes:
         trace.note(text)
+    trace.blocks = len(blocks_of(training.model))
     trace.workload_effect = getattr(training.workload, "batch_effect", None)
     if trace.host_bytes is not None:
         copied = RankState(training).written_bytes if training.spec.checkpoint.every else 0

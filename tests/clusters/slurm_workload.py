@@ -5,6 +5,8 @@ from pathlib import Path
 
 from tiny import Tiny
 
+from orchestrator.workloads.gpt import GptWorkload
+
 
 class Paced(Tiny):
     def __init__(self, stall_in_checkpoint=None):
@@ -31,3 +33,14 @@ class Paced(Tiny):
             return finish(writer, *arguments, **options)
 
         FileSystemWriter.finish = stalling
+
+
+class PacedGpt(GptWorkload):
+    def __init__(self):
+        super().__init__(seq_len=8, width=32, layers=2)
+
+    def batches(self, size, rank, world_size, start=0):
+        for batch in super().batches(size, rank, world_size, start):
+            if Path("slow").exists():
+                time.sleep(1)
+            yield batch

@@ -96,6 +96,21 @@ def test_the_time_limit_is_no_preemption_and_resume_goes_on_from_its_checkpoint(
     assert result["final_loss"] == undisturbed["final"]["final_loss"]
 
 
+def test_a_split_model_is_preempted_and_ends_on_the_same_loss_in_another_layout(site):
+    gpt = (*PACED, "workload.target=slurm_workload.py:PacedGpt", "steps=40", "batch_size=4", "baseline=false")
+    alone = Job.submit(site, *gpt, "launcher.ranks_per_node=1").final()
+    split = ("launcher.nodes=2", "parallel=fsdp", "parallel.tensor=2", "launcher.max_restarts=0")
+    job = Job.training(site, *gpt, *split)
+    job.slurm("scancel", "--signal=USR2")
+    stopped = job.final()
+    job.hurry()
+    other = ("launcher.nodes=1", "parallel=ddp", "parallel.tensor=1", "parallel.pipeline=2", "accumulate=2")
+    result = site("resume", job.dir, *other, "--json").run
+    assert statuses(result) == ["preempted", "ok"]
+    assert 2 <= resumed_from(job, 2) == stopped["steps_done"] < 40
+    assert result["final_loss"] == pytest.approx(alone["final_loss"], abs=1e-4)
+
+
 def test_a_job_of_higher_priority_preempts_without_warning_and_cancel_ends_the_wait(site):
     job = Job.training(site, "launcher.ranks_per_node=1")
     urgent = site.execute("sbatch", "--parsable", "-p", "urgent", "-N2", "-c16", "--wrap", "sleep 600").stdout

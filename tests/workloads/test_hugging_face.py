@@ -30,6 +30,44 @@ def test_the_task_follows_the_model(name, extra, head):
     assert all(parameter.grad is not None for parameter in model.parameters())
 
 
+@pytest.mark.parametrize(
+    ("config", "head"),
+    [
+        (
+            transformers.T5Config(d_model=16, d_ff=16, d_kv=8, num_layers=1, vocab_size=99),
+            "T5ForConditionalGeneration",
+        ),
+        (transformers.RobertaConfig(vocab_size=99, **SMALL), "RobertaForSequenceClassification"),
+    ],
+)
+def test_the_class_is_the_one_that_the_config_names(tmp_path, config, head):
+    config.architectures = [head]
+    config.save_pretrained(tmp_path)
+    workload = hugging_face_workload(str(tmp_path), seq_len=8)
+    model, (inputs, targets) = workload.model().eval(), next(workload.batches(2, 0, 1))
+    inputs = inputs if isinstance(inputs, dict) else {"input_ids": inputs}
+    assert type(model).__name__ == head
+    torch.testing.assert_close(workload.loss(model(**inputs), targets), model(**inputs, labels=targets).loss)
+
+
+def test_a_released_run_keeps_the_class_that_it_began_with(tmp_path):
+    config = transformers.RobertaConfig(architectures=["RobertaForSequenceClassification"], **SMALL)
+    config.save_pretrained(tmp_path)
+    assert (
+        type(hugging_face_workload(str(tmp_path), follows_config=False).model()).__name__
+        == "RobertaForMaskedLM"
+    )
+
+
+def test_experts_train_with_their_auxiliary_loss():
+    args = SMALL | {"num_key_value_heads": 2, "vocab_size": 99, "router_aux_loss_coef": 0.5}
+    workload = hugging_face_workload("mixtral", seq_len=8, args=args, follows_config=True)
+    model, (inputs, targets) = workload.model().eval(), next(workload.batches(2, 0, 1))
+    own = model(inputs, labels=targets, shift_labels=targets.contiguous())
+    assert own.aux_loss > 1
+    torch.testing.assert_close(workload.loss(model(inputs), targets), own.loss)
+
+
 def test_the_causal_loss_is_the_librarys_own():
     workload = hugging_face_workload("gpt2", seq_len=8, args={"n_layer": 1, "n_embd": 24, "vocab_size": 99})
     model, (inputs, targets) = workload.model().eval(), next(workload.batches(2, 0, 1))

@@ -8,9 +8,9 @@ from orchestrator.errors import Fault
 from orchestrator.spec import Spec
 
 
-def faults(spec: Spec) -> Iterator[Fault]:
+def layout_faults(spec: Spec, has_ranks: bool = True) -> Iterator[Fault]:
     parallel, left = spec.parallel, spec.world_size
-    for key in ("tensor", "pipeline", "replicate"):
+    for key in ("tensor", "pipeline", "replicate") if has_ranks else ():
         if left % (degree := getattr(parallel, key)):
             ranks = f"{left} rank(s)" + f" that the other degrees leave of {spec.world_size}" * (
                 left < spec.world_size

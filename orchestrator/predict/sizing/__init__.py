@@ -1,0 +1,1 @@
+"""`orchestrator size`: the fastest layout that fits, for each number of cards."""

@@ -1,0 +1,153 @@
+"""The search among one count's layouts: the most promising is traced, and what it shows corrects the rest."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from orchestrator.errors import InputError
+from orchestrator.parallel.faults import layout_faults
+from orchestrator.predict.candidates import Candidate, Candidates
+from orchestrator.predict.sizing.choices import Choice, settings_of
+from orchestrator.predict.sizing.estimates import Estimate
+from orchestrator.spec import Spec
+from orchestrator.tracing.card.properties import Card
+
+# Effort is counted in operators and not in seconds, so that the answer does not depend on the machine.
+_EFFORT, _SETUP_EFFORT, _COMPILING_EFFORT = 200_000, 3_000, 20
+_MOST_MISSES = 10
+# How far an estimate may be off: one that is further from fitting, or from being the fastest, is not traced.
+_SLACK = 1.3
+_CAUTION = 8
+
+
+@dataclass(frozen=True)
+class Traced:
+    choice: Choice
+    settings: dict[str, object]
+    candidate: Candidate
+    fits_host: bool
+
+    @property
+    def works(self) -> bool:
+        return self.fits_host and self.candidate.verdict != "oom"
+
+    @property
+    def rank(self) -> tuple[bool, float, int]:
+        """Room to spare comes before speed."""
+        return self.candidate.verdict != "fits", round(self.candidate.seconds, 9), len(self.settings)
+
+
+class Search:
+    """It keeps what it learns for the next count of cards."""
+
+    def __init__(
+        self, candidates: Candidates, estimate: Callable[[Spec, Choice], Estimate], node_bytes: int | None
+    ) -> None:
+        self.refusal: InputError | None = None
+        self._candidates, self._estimate, self._node_bytes = candidates, estimate, node_bytes
+        self._errors: dict[Choice, Estimate] = {}
+        """What each traced layout came to, over its estimate."""
+        self._refused: set[tuple[int, ...]] = set()
+        """Degrees and chunks that the model cannot take."""
+
+    def run(self, spec: Spec, choices: Iterable[Choice], must_trace: bool) -> list[Traced]:
+        """All that was traced. With `must_trace` that is at least the smallest layout."""
+        rough = {choice: self._estimate(spec, choice) for choice in choices}
+        room, traced = self._room(spec), list[Traced]()
+        pending = {choice: each for choice, each in rough.items() if each.device_bytes < 2 * room}
+        start = self._effort(spec)
+        while choice := self._next(spec, pending, traced, is_spent=self._effort(spec) - start > _EFFORT):
+            if found := self._trace(spec, choice, pending.pop(choice)):
+                traced.append(found)
+                pending = {each: its for each, its in pending.items() if not _is_dominated(each, found)}
+        smallest = sorted(rough, key=lambda each: (rough[each].device_bytes, rough[each].seconds))
+        for choice in smallest if must_trace else ():
+            if (
+                not traced
+                and self._is_possible(choice)
+                and (found := self._trace(spec, choice, rough[choice]))
+            ):
+                traced.append(found)
+        return traced
+
+    def _next(
+        self, spec: Spec, pending: dict[Choice, Estimate], traced: list[Traced], is_spent: bool
+    ) -> Choice | None:
+        fitting = [each for each in traced if each.works and each.candidate.verdict == "fits"]
+        if is_spent and (fitting or len(traced) >= _MOST_MISSES):
+            return None
+        room, host_room = self._room(spec), (self._node_bytes or 2**62) / (spec.launcher.ranks_per_node or 1)
+        fastest, scores = min((each.candidate.seconds for each in fitting), default=float("inf")), {}
+        for choice in filter(self._is_possible, pending):
+            device, host, seconds = self._corrected(choice, pending[choice])
+            fullness = max(1.0, device / room, host / host_room)
+            # Planning to a budget takes several traces, and saves no more memory than `blocks` would.
+            is_dear = choice.recompute == "optimal" != spec.recompute.name and not fitting
+            if fullness < _SLACK and seconds < fastest * _SLACK and not is_dear:
+                scores[choice] = seconds * fullness**_CAUTION, choice.distance(Choice())
+        ordered = sorted(scores, key=scores.__getitem__)
+        # With no estimate of a script's memory, the search halves what is left.
+        return ordered[len(ordered) // 2 if spec.script and traced else 0] if ordered else None
+
+    def _corrected(self, choice: Choice, rough: Estimate) -> Iterable[float]:
+        if not self._errors:
+            return rough
+        nearest = min(reversed(self._errors), key=choice.distance)
+        return (each * error for each, error in zip(rough, self._errors[nearest], strict=True))
+
+    def _trace(self, base: Spec, choice: Choice, rough: Estimate) -> Traced | None:
+        settings = settings_of(base, choice)
+        spec = base.changed(settings)
+        if not spec.script and any(layout_faults(spec)):
+            return None
+        try:
+            candidate = self._candidates.run(spec)
+        except InputError as error:
+            self.refusal = self.refusal or error
+            self._learn_refusal(choice)
+            return None
+        held = candidate.peak if candidate.verdict == "fits" else candidate.replay.reserved
+        if choice.recompute != "optimal":
+            errors = held / max(rough.device_bytes, 1.0), 1.0, candidate.seconds / rough.seconds
+            self._errors.pop(choice, None)
+            self._errors[choice] = Estimate(*errors)
+        on_node = (candidate.host_bytes or 0) * (spec.launcher.ranks_per_node or 1)
+        return Traced(choice, settings, candidate, on_node <= (self._node_bytes or on_node))
+
+    def _learn_refusal(self, choice: Choice) -> None:
+        """Blame the one of its splits that has not yet worked, or else all of them together."""
+        splits = _splits(choice)
+        new = tuple(
+            1 if any(_splits(each)[at] == value for each in self._errors) else value
+            for at, value in enumerate(splits)
+        )
+        if (blamed := new if max(new) > 1 else splits) != (1, 1, 1):
+            self._refused.add(blamed)
+
+    def _is_possible(self, choice: Choice) -> bool:
+        return not any(
+            all(value in (1, ours) for value, ours in zip(refused, _splits(choice), strict=True))
+            for refused in self._refused
+        )
+
+    def _room(self, spec: Spec) -> float:
+        card = Card.of(spec.gpu)
+        return (
+            max(1, min(card.memory - card.usual_outside(spec.world_size), spec.memory.limit or card.memory))
+            * 0.93
+        )
+
+    def _effort(self, spec: Spec) -> int:
+        spent = self._candidates.operators + _SETUP_EFFORT * self._candidates.attempts
+        return spent * (1 if spec.compile.is_eager else _COMPILING_EFFORT)
+
+
+def _splits(choice: Choice) -> tuple[int, int, int]:
+    return choice.tensor, choice.pipeline, choice.loss_chunks
+
+
+def _is_dominated(choice: Choice, known: Traced) -> bool:
+    if known.works and known.candidate.verdict == "fits":
+        return choice.extends(known.choice)
+    return known.candidate.verdict == "oom" and known.choice.needs_no_more_than(choice)
