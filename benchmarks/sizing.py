@@ -16,7 +16,7 @@ from orchestrator.predict.sizing.choices import choices, settings_of
 
 _KEYS = ("num_hidden_layers", "hidden_size", "num_attention_heads", "intermediate_size")
 _LLAMAS = {"8b": ((32, 4096, 32, 14336), 30), "70b": ((80, 8192, 64, 28672), 60)}
-_SMALL = "workload=gpt workload.layers=2 workload.width=512 workload.vocab_size=4096 workload.seq_len=1024 gpu=h100_80gb"
+_SMALL = "workload=gpt workload.layers=2 workload.width=512 workload.vocab_size=4096 workload.seq_len=1024"
 _SMALL_CASES = ("batch_size=4 memory.limit=300MiB", "batch_size=4 memory.limit=180MiB")
 
 
@@ -53,7 +53,7 @@ def main() -> None:
         )
         report(f"Llama {name}, memory", resident / 1e9, 4, " GB")
     for case in _SMALL_CASES if "exhaustive" in wanted else ():
-        against_exhaustive(f"{_SMALL} {case}".split(), 2)
+        against_exhaustive(f"{_SMALL} gpu=h100_80gb {case}".split(), 2)
 
 
 if __name__ == "__main__":

@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import ctypes
+import mmap
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+
+from orchestrator.units import MIB
+
+_WINDOW = 32 * MIB
+
+Shapes = Mapping[str, torch.Size | None]
 
 
 @dataclass(frozen=True)
@@ -77,3 +85,19 @@ def replace_parameters(model: nn.Module, replacement: Callable[[str, nn.Paramete
         for name, old in list(module.named_parameters(recurse=False, remove_duplicate=False)):
             if old in new:
                 setattr(module, name, new[old])
+
+
+def copy_part(source: Tensor, offsets: Iterable[int], target: Tensor, is_mapped: bool) -> None:
+    """Fill `target` from there. Of a mapped file, no more than a window is in memory at a time."""
+    for dim, offset in enumerate(offsets):
+        source = source.narrow(dim, offset, target.size(dim))
+    if not is_mapped or source.nbytes < MIB or source.stride(0) != max(source.stride()):
+        target.copy_(source)
+        return
+    rows = max(1, _WINDOW // (source.stride(0) * source.itemsize))
+    for window, place in zip(source.split(rows), target.split(rows), strict=True):
+        place.copy_(window)
+        last = sum((size - 1) * stride for size, stride in zip(window.shape, window.stride(), strict=True))
+        start = -(-window.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
+        length = (window.data_ptr() + last * window.itemsize - start) // mmap.PAGESIZE * mmap.PAGESIZE
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(max(length, 0)), mmap.MADV_DONTNEED)

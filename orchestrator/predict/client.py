@@ -21,7 +21,7 @@ from orchestrator.devices import local_card
 from orchestrator.errors import InputError, UntraceableError, warn
 from orchestrator.interpreter import copy_runtime, module_command, needs_runtime, node_command
 from orchestrator.predict.plan import Plan
-from orchestrator.predict.sizing.result import Sizing
+from orchestrator.predict.sizing.result import SizedLayout, Sizing
 from orchestrator.recompute.plan import RecomputePlan
 from orchestrator.secrets import redact
 from orchestrator.spec import LauncherSpec, Spec
@@ -95,7 +95,8 @@ def plan_recompute(spec: Spec, capacity_bytes: int | None = None, code: Path | N
 
 
 def size(spec: Spec, request: Request, listen: Listener) -> Sizing:
-    return schema.load(Sizing, required(_ask([spec], request, listen)[0]))
+    answer = required(_ask([spec], request, listen)[0])
+    return Sizing([SizedLayout(**each) for each in answer["layouts"]], answer["notes"])
 
 
 def required(answer: T | InputError) -> T:

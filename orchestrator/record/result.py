@@ -181,6 +181,8 @@ class ConfigDict(TypedDict, total=False):
     name: str | None
     script_config: dict[str, Any]
     """A Hydra app's own, resolved."""
+    offload: str
+    init_from: str | None
 
 
 @dataclass(frozen=True)

@@ -21,9 +21,8 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 
-from orchestrator.parallel.pieces import Entry, Piece
+from orchestrator.parallel.pieces import Entry, Piece, Shapes, copy_part
 from orchestrator.train.offload import host_tensor
-from orchestrator.train.weights import Shapes, copy_part
 
 _INDEX, _CHECKSUM = ".metadata", ".metadata.crc32"
 _LOCAL_HEADER = struct.Struct("<26xHH")  # of a zip's member: the lengths of its name and its padding

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
-import mmap
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Protocol
@@ -13,13 +11,9 @@ from torch import Tensor, nn
 
 from orchestrator.errors import InputError
 from orchestrator.parallel.layout import Layout
-from orchestrator.parallel.pieces import Piece
-from orchestrator.units import MIB
+from orchestrator.parallel.pieces import Piece, Shapes, copy_part
 
-_WINDOW = 32 * MIB
 _ADAPTER = "adapter_model.safetensors"
-
-Shapes = Mapping[str, torch.Size | None]
 
 
 class Weights(Protocol):
@@ -43,22 +37,6 @@ class Tensors:
         whole = self._sources[name]()
         for offsets, target in pieces:
             copy_part(whole, offsets, target, self._is_mapped)
-
-
-def copy_part(source: Tensor, offsets: Iterable[int], target: Tensor, is_mapped: bool) -> None:
-    """Fill `target` from there. Of a mapped file, no more than a window is in memory at a time."""
-    for dim, offset in enumerate(offsets):
-        source = source.narrow(dim, offset, target.size(dim))
-    if not is_mapped or source.nbytes < MIB or source.stride(0) != max(source.stride()):
-        target.copy_(source)
-        return
-    rows = max(1, _WINDOW // (source.stride(0) * source.itemsize))
-    for window, place in zip(source.split(rows), target.split(rows), strict=True):
-        place.copy_(window)
-        last = sum((size - 1) * stride for size, stride in zip(window.shape, window.stride(), strict=True))
-        start = -(-window.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
-        length = (window.data_ptr() + last * window.itemsize - start) // mmap.PAGESIZE * mmap.PAGESIZE
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(max(length, 0)), mmap.MADV_DONTNEED)
 
 
 @torch.no_grad()

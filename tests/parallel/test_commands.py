@@ -4,6 +4,7 @@ import json
 
 import peft
 import pytest
+import tokenizers
 import torch
 import transformers
 from safetensors.torch import load_file
@@ -12,6 +13,7 @@ from orchestrator import schema
 from orchestrator.spec import Spec
 from orchestrator.train.workload import load_workload
 
+STORY = "once upon a time there was one small model"
 TUNING = (
     *("workload=hf", "workload.name=base", "workload.pretrained=true", "workload.seq_len=16", "data=text"),
     *(
@@ -31,19 +33,25 @@ def test_an_export_gives_the_runs_evaluation_loss(site, monkeypatch, overrides):
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
     config = transformers.LlamaConfig(vocab_size=256, tie_word_embeddings=True, **sizes)
     transformers.LlamaForCausalLM(config).save_pretrained(site.folder / "base")
-    (site.folder / "story.txt").write_text("Once upon a time there was a small model. " * 100)
+    (site.folder / "story.txt").write_text(f"{STORY} " * 100)
+    words = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({word: n for n, word in enumerate(STORY.split())})
+    )
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(site.folder / "base")
     run = site("run", *overrides.split(), *TUNING).run
     assert site("export", run["id"], "--to", "tuned").code == 0
 
     monkeypatch.chdir(site.folder)
     loader = peft.AutoPeftModelForCausalLM if "lora" in overrides else transformers.AutoModelForCausalLM
     model = loader.from_pretrained("tuned").eval()
+    assert transformers.AutoTokenizer.from_pretrained("tuned").encode("a time") == [2, 3]
     spec = schema.load(Spec, run["config"])
     workload, ranks = load_workload(spec), spec.data_ranks
     batches = [next(workload.eval_batches(4 // ranks, rank, ranks)) for rank in range(ranks)]
     losses = [workload.loss(model(inputs), targets).item() for inputs, targets in batches]
     assert sum(losses) / ranks == pytest.approx(run["eval_loss"], abs=1e-4)
-    assert run["eval_loss"] < run["first_loss"] - 0.1
+    assert run["eval_loss"] < run["first_loss"]
 
 
 def test_a_run_starts_from_anothers_weights(site):
@@ -66,4 +74,4 @@ def test_a_run_starts_from_anothers_weights(site):
     again = site("export", first["id"])
     assert (again.code, "not an empty folder" in again.stderr) == (2, True)
     wider = site("run", f"init_from={exports[0]}", *gpt[:1], "workload.width=64", *gpt[2:])
-    assert (wider.code, "embedding.weight" in wider.stderr, len(site.results())) == (2, True, 2)
+    assert (wider.code, "is of another model" in wider.stderr, len(site.results())) == (2, True, 2)

@@ -43,7 +43,7 @@ def test_the_task_follows_the_model(name, extra, head):
 def test_the_class_is_the_one_that_the_config_names(tmp_path, config, head):
     config.architectures = [head]
     config.save_pretrained(tmp_path)
-    workload = hugging_face_workload(str(tmp_path), seq_len=8)
+    workload = hugging_face_workload(str(tmp_path), seq_len=8, follows_config=True)
     model, (inputs, targets) = workload.model().eval(), next(workload.batches(2, 0, 1))
     inputs = inputs if isinstance(inputs, dict) else {"input_ids": inputs}
     assert type(model).__name__ == head
@@ -110,7 +110,7 @@ def test_a_folder_with_only_a_config_reads_bytes(tmp_path):
         ("gpt2", {"args": {"n_layers": 1}}, "did you mean n_layer"),
         ("gpt2", {"seq_len": 4096}, "at most 1,024 tokens"),
         ("gpt2", {"task": "masked_lm"}, "set workload.task to causal_lm"),
-        ("t5", {}, "write a workload class"),
+        ("wav2vec2", {}, "write a workload class"),
         ("vit", {"data": DataSpec("text")}, "needs a language model"),
     ],
 )

@@ -39,6 +39,7 @@ struct Range {
 inline std::mutex lock;
 inline auto& ranges = *new std::map<const char*, Range>;
 inline size_t hollow_bytes, peak_bytes;
+inline size_t earlier_bytes;  // hollow ones from before this trace, such as a planner's copy of the model
 
 inline size_t resident_bytes() {
   size_t pages, resident = 0;
@@ -46,7 +47,10 @@ inline size_t resident_bytes() {
   return resident * getpagesize();
 }
 
-inline void measure() { peak_bytes = std::max(peak_bytes, resident_bytes() + hollow_bytes); }
+inline void measure() {
+  earlier_bytes = std::min(earlier_bytes, hollow_bytes);
+  peak_bytes = std::max(peak_bytes, resident_bytes() + hollow_bytes - earlier_bytes);
+}
 
 inline Range* range_of(const at::Tensor& tensor) {
   if (!tensor.is_cpu() || !tensor.has_storage()) return nullptr;

@@ -149,7 +149,7 @@ void recorder_install(void (*report)(int)) {
 void recorder_start() {
   std::lock_guard guard(allocations.lock);
   allocations.clear(), signatures.clear(), operators.clear();
-  host::peak_bytes = 0, is_recording = true;
+  host::peak_bytes = 0, host::earlier_bytes = host::hollow_bytes, is_recording = true;
 }
 
 int64_t recorder_events() { return std::lock_guard(allocations.lock), allocations.events.size(); }
