@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import types
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -33,6 +34,7 @@ class Options:
 def defer(head: nn.Module, **changes: Any) -> None:
     """Have it return `Logits`. It is a Linear layer, or takes a tied weight as its second argument."""
     vars(head)["logits_options"] = dataclasses.replace(vars(head).get("logits_options", Options()), **changes)
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")  # which nothing writes to
     head.forward = types.MethodType(_forward, head)
 
 

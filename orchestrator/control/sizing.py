@@ -12,6 +12,8 @@ from orchestrator.errors import InputError
 from orchestrator.predict.client import Listener, Request, size
 from orchestrator.predict.sizing.result import Sizing
 
+_USUAL_NODE = 8
+
 
 def size_cells(cells: Sequence[Cell], max_gpus: int | None, listen: Listener = lambda _: None) -> Sizing:
     if max_gpus is not None and not 1 <= max_gpus <= MOST_RANKS:
@@ -23,7 +25,10 @@ def size_cells(cells: Sequence[Cell], max_gpus: int | None, listen: Listener = l
     shared, whole = set.intersection(*(set(cell.overrides) for cell in cells)), Sizing()
     for cell in cells:
         pinned = [line.lstrip("+").partition("=")[0].removesuffix(".name") for line in cell.overrides]
-        answer = size(cell.spec, Request("size", max_gpus=max_gpus, pinned=pinned), listen)
+        launcher = cell.spec.launcher
+        node = launcher.ranks_per_node if "launcher.ranks_per_node" in pinned else launcher.gpus_per_node
+        spec = cell.spec.changed({"launcher.ranks_per_node": node or _USUAL_NODE})
+        answer = size(spec, Request("size", max_gpus=max_gpus, pinned=pinned), listen)
         own = [line for line in cell.overrides if line not in shared]
         whole.layouts.extend(
             dataclasses.replace(each, overrides=own + each.overrides) for each in answer.layouts

@@ -17,7 +17,6 @@ from orchestrator.errors import InputError, UntraceableError
 from orchestrator.recompute.plan import RecomputePlan
 from orchestrator.spec import Spec
 from orchestrator.tracing import errors, script_rank
-from orchestrator.tracing.card.properties import Card
 from orchestrator.tracing.peers import Mailbox
 from orchestrator.tracing.trace import Engine, Trace
 
@@ -78,9 +77,6 @@ class ScriptSource:
             log = os.open(folder / f"{rank}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
             for stream in (1, 2):
                 os.dup2(log, stream)
-
-            if self._engine == "emulated":  # `size` traces nodes of several sizes
-                os.environ.update(Card.of(spec.gpu).environment(spec.launcher.ranks_per_node or 1, True))
 
             def answer(outcome: Trace | InputError) -> None:
                 (folder / f"{rank}.trace").write_bytes(pickle.dumps(outcome))

@@ -16,7 +16,7 @@ import torch.multiprocessing
 
 from orchestrator.errors import InputError, UntraceableError
 from orchestrator.kinds import Kind
-from orchestrator.patches import Function
+from orchestrator.patches import Function, Patches
 from orchestrator.script import arguments, hydra_app, running
 from orchestrator.script.watch.hooks import Hooks
 from orchestrator.script.watch.steps import StepFinder
@@ -49,6 +49,11 @@ def trace(
     """Ends by calling `answer`, which does not return."""
     faulthandler.register(STACK_SIGNAL)
     os.environ.update(_torchrun_environment(spec, rank) | reveal(spec.launcher.env))
+    if (
+        engine == "emulated"
+    ):  # `size` tries smaller nodes than the one that torch counted when it was imported
+        Patches().replace(torch._C, "_cuda_getDeviceCount", lambda: spec.launcher.ranks_per_node or 1)
+        Patches().replace(torch.cuda, "_device_count_nvml", lambda: -1)
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
     torch.set_num_threads(1)  # remakes the pool that the fork lost, which autograd's threads would race to do
     lacks_hub_kernels = "USE_HUB_KERNELS" not in os.environ and importlib.util.find_spec("kernels")

@@ -20,39 +20,40 @@ from orchestrator.script import arguments
 from orchestrator.spec import ParallelSpec, RecomputeSpec, Spec
 from orchestrator.units import format_bytes
 
-_USUAL_NODE, _MOST_GPUS, _TIMES_THE_FEWEST = 8, 1024, 4
+_MOST_GPUS, _TIMES_THE_FEWEST = 1024, 4
 _PROFILED_BATCH = 2  # with one example, some copies become views
 _LEAST_GAIN = 0.05
 
 
 def size(predictor: Predictor, spec: Spec, max_gpus: int | None, pinned: Collection[str]) -> Sizing:
-    candidates = predictor.candidates(spec)
+    """The spec's ranks on a node are the most that a node has."""
+    candidates = predictor.candidates(spec.changed(_ranks(1, 1)))
     estimate = estimates.for_script if spec.script else _estimator(spec, candidates).estimate
     search = Search(candidates, estimate, _node_bytes(spec))
-    counts = [
-        (each, found) for each in _on_each_count(spec, max_gpus) if (found := list(choices(each, pinned)))
-    ]
+    counts = [each for each in _on_each_count(spec, max_gpus) if any(choices(each, pinned))]
     best: list[Traced] = []
     misses: list[Traced] = []
-    for each, found in counts:
+    for each in counts:
         if best and not max_gpus and each.world_size > _TIMES_THE_FEWEST * best[0].candidate.spec.world_size:
             break
         if not best and not max_gpus and _has_stopped_shrinking(misses):
             break
         os.environ["WORLD_SIZE"] = str(each.world_size)
-        traced = search.run(each, found, must_trace=each is counts[-1][0] and not (best or misses))
+        traced = search.run(each, choices(each, pinned), must_trace=each is counts[-1] and not best)
         if working := [one for one in traced if one.works]:
             best.append(min(working, key=lambda one: one.rank))
         elif traced:
             misses.append(min(traced, key=_needed))
-    if not (best or misses) and search.refusal:
-        raise search.refusal
-    notes = _notes(spec, best) if best else [_too_large(spec, misses, max_gpus)]
-    return Sizing(list(map(_describe, best)), list(notes))
+    if not (best or misses) and search.refusals:
+        raise next(iter(search.refusals.values()))
+    notes = list(_notes(spec, best)) if best else [_too_large(spec, misses, max_gpus)]
+    planned = {each.candidate.spec.world_size for each in (*best, *misses)}
+    notes += [f"Not planned on {n} card(s): {why}" for n, why in search.refusals.items() if n not in planned]
+    return Sizing(list(map(_describe, best)), notes)
 
 
 def _on_each_count(spec: Spec, max_gpus: int | None) -> Iterator[Spec]:
-    node = spec.launcher.gpus_per_node or _USUAL_NODE
+    node = spec.launcher.ranks_per_node or 1
     within = ((1, 2**n) for n in range((node - 1).bit_length()))
     for nodes, gpus in itertools.chain(within, ((2**n, node) for n in itertools.count())):
         if nodes * gpus > (max_gpus or _MOST_GPUS):
@@ -91,7 +92,7 @@ def _needed(traced: Traced) -> int:
 
 def _has_stopped_shrinking(misses: list[Traced]) -> bool:
     """As for a script that shards nothing: twice, more nodes have saved next to nothing."""
-    needs = [_needed(each) for each in misses if each.candidate.spec.world_size >= _USUAL_NODE // 2]
+    needs = [_needed(each) for each in misses if each.candidate.spec.world_size >= 4]
     return len(needs) > 2 and needs[-1] > needs[-3] * (1 - _LEAST_GAIN)
 
 

@@ -16,8 +16,9 @@ from orchestrator.tracing.trace import Trace
 
 _STATE = (Kind.PARAMETERS, Kind.GRADIENTS, Kind.OPTIMIZER)
 # The share of the activations that stays, and of the forward pass that runs again.
-_RECOMPUTED = {"none": (1.0, 0.0), "cheap": (0.6, 0.2), "blocks": (0.0, 1.0), "optimal": (0.0, 0.6)}
-_TENSOR_COLLECTIVES = 8  # in a block's forward and backward
+_RECOMPUTED = {"none": (1.0, 0.0), "cheap": (0.5, 0.4), "blocks": (0.0, 1.0), "optimal": (0.0, 1.0)}
+_TENSOR_COLLECTIVES = 20  # in a block's forward and backward, in units of the usual activation
+_PROCESS_BYTES = 2**30
 _SPLIT_LAUNCHES = 1.3
 
 
@@ -44,7 +45,8 @@ class Profile(NamedTuple):
     forward: float
     backward: float
     optimizer: float
-    """These three are the card's seconds, and the next two the host's."""
+    on_output: float
+    """The part of forward and backward that a pipeline's last stage has alone. These four are the card's seconds, and the next two the host's."""
     launches: float
     optimizer_launches: float
 
@@ -52,7 +54,7 @@ class Profile(NamedTuple):
     def of(cls, trace: Trace, roofline: Roofline) -> Profile:
         live: dict[int, int] = {}
         most, held, passing = collections.Counter[object](), collections.Counter[object](), 0
-        saved = [0]
+        saved, output = [0], 0
         for span, events in trace.by_span():
             for event in events:
                 index, sign = (event, 1) if event >= 0 else (~event, -1)
@@ -66,12 +68,16 @@ class Profile(NamedTuple):
                 most[span.phase] = max(most[span.phase], passing * (span.step == trace.steps))
             if span.phase == "forward" and span.step == trace.steps:
                 saved = [size for size in live.values() if size] or [0]
+                output = max(saved)
         card, host = collections.defaultdict[str, float](float), collections.defaultdict[str, float](float)
         for span, operators in trace.operators_by_span():
             for operator in operators if span.step == trace.steps else ():
                 card[span.phase] += roofline.seconds(operator.kernel)
+                operands = (*operator.kernel.inputs, *operator.kernel.outputs)
+                if span.phase != "optimizer" and any(each.bytes >= output for each in operands):
+                    card["output"] += roofline.seconds(operator.kernel)
                 host[span.phase] += launch_seconds(operator.kernel)
-        body, passes = sum(saved) - max(saved), ("forward", "loss", "backward")
+        body, passes = sum(saved) - output, ("forward", "loss", "backward")
         large = collections.Counter(size for size in saved if size * len(saved) * 10 > body)
         return cls(
             *(most[Kind.PARAMETERS], most[Kind.GRADIENTS], most[Kind.OPTIMIZER], most["optimizer"]),
@@ -80,7 +86,7 @@ class Profile(NamedTuple):
                 max(most[phase] for phase in passes) - body,
                 max(large, key=large.__getitem__, default=0),
             ),
-            *(card["forward"], card["loss"] + card["backward"], card["optimizer"]),
+            *(card["forward"], card["loss"] + card["backward"], card["optimizer"], card["output"]),
             *(sum(host[phase] for phase in passes), host["optimizer"]),
         )
 
@@ -90,7 +96,9 @@ class Estimator:
 
     def __init__(self, spec: Spec, size: int, traces: tuple[Trace, Trace]) -> None:
         self._card, self._size, self._blocks = Card.of(spec.gpu), size, max(1, traces[0].blocks)
-        self._profiles = [Profile.of(trace, Roofline.of(spec)) for trace in traces]
+        low, high = self._profiles = [Profile.of(trace, Roofline.of(spec)) for trace in traces]
+        self._casts = max(0.0, 2 * low.body - high.body)
+        """Autocast's copies of the weights. It keeps them, whatever is recomputed or offloaded."""
 
     def estimate(self, spec: Spec, choice: Choice) -> Estimate:
         """The spec gives the ranks and the batch."""
@@ -99,8 +107,14 @@ class Estimator:
         whole = Profile(
             *(max(0.0, low + (high - low) * share) for low, high in zip(*self._profiles, strict=True))
         )
-        device, host = self._bytes(spec, choice, whole, data_ranks)
-        return Estimate(device, host, self._seconds(spec, choice, whole, data_ranks, host))
+        device, offloaded = self._bytes(spec, choice, whole, data_ranks)
+        again = _RECOMPUTED[choice.recompute][1]
+        if choice.recompute == "optimal":  # it recomputes only until the rest fits
+            plain = self._bytes(spec, choice._replace(recompute="none"), whole, data_ranks)[0]
+            again = min(1.0, max(0.0, plain - room(spec)) / max(1.0, plain - device) + 0.1)
+        is_built_whole = choice.sharing != "fsdp" and choice.tensor * choice.pipeline == 1
+        host = _PROCESS_BYTES + max(offloaded, whole.weights * is_built_whole)
+        return Estimate(device, host, self._seconds(spec, choice, whole, data_ranks, offloaded, again))
 
     def _bytes(self, spec: Spec, choice: Choice, whole: Profile, data_ranks: int) -> tuple[float, float]:
         split, shards = choice.tensor * choice.pipeline, data_ranks // choice.replicate
@@ -108,14 +122,19 @@ class Estimator:
         of_weights = of_state if choice.sharing == "fsdp" else split
         state, update, host = whole.state / of_state, whole.update / of_state, 0.0
         in_flight = min(choice.pipeline, choice.accumulate)
-        body, block = whole.body * in_flight / split, whole.body / self._blocks / choice.tensor
-        inputs = whole.hidden * self._blocks * in_flight / split
+        saved, casts = whole.body - self._casts, self._casts / split
+        if spec.parallel.mixed_precision:
+            casts = 0.0
+        body, block = saved * in_flight / split, saved / self._blocks / choice.tensor
+        inputs = 2 * whole.hidden * self._blocks * in_flight / split
         kept = min(body, body * _RECOMPUTED[choice.recompute][0] + inputs + block)
         if choice.offload == "activations":
-            host, kept = kept, min(kept, 2 * block)
-        elif choice.offload == "optimizer":
+            host, kept = kept + casts, min(kept, 2 * block)
+        elif choice.recompute == "none":
+            casts *= in_flight
+        if choice.offload == "optimizer":
             host, state, update = state, 0.0, min(state + update, 2**30, (state + update) / 8)
-        passing = kept + whole.head / choice.tensor / choice.loss_chunks
+        passing = kept + casts + whole.head / choice.tensor / choice.loss_chunks
         if choice.sharing == "fsdp":  # some blocks are whole, with their gradients
             passing += 3 * (whole.weights + whole.gradients) / (self._blocks + 2) / choice.tensor
         gradients = whole.gradients / of_weights
@@ -124,20 +143,20 @@ class Estimator:
         return whole.weights / of_weights + state + peak, host
 
     def _seconds(
-        self, spec: Spec, choice: Choice, whole: Profile, data_ranks: int, offloaded: float
+        self, spec: Spec, choice: Choice, whole: Profile, data_ranks: int, offloaded: float, again: float
     ) -> float:
         tensor, pipeline, slices = choice.tensor, choice.pipeline, choice.accumulate
-        split, shards, again = (
-            tensor * pipeline,
-            data_ranks // choice.replicate,
-            _RECOMPUTED[choice.recompute][1],
-        )
+        split, shards = tensor * pipeline, data_ranks // choice.replicate
 
         def link(name: str, size: float, count: int, stride: int) -> float:
             ranks = tuple(range(0, count * stride, stride))
             return link_seconds(Collective(name, int(size), ranks, 0), spec, self._card)
 
         card = (whole.forward * (1 + again + 0.05 * (choice.loss_chunks > 1)) + whole.backward) / split
+        # Gradients are added up, and FSDP copies what it gathers and scatters.
+        moved = 3 * whole.gradients * (slices > 1) / (shards if choice.sharing == "fsdp" else 1)
+        moved += (4 * whole.weights + 2 * whole.gradients) * (choice.sharing == "fsdp")
+        card += moved / split / self._card.memory_bandwidth
         card += link("all_gather", whole.hidden, tensor, 1) * _TENSOR_COLLECTIVES * self._blocks / pipeline
         host = whole.launches * (1 + again / 3) + bool(again) * self._blocks * SEGMENT_SECONDS
         host *= _SPLIT_LAUNCHES ** ((tensor > 1) + (choice.sharing == "fsdp")) / pipeline
@@ -153,7 +172,14 @@ class Estimator:
             hidden_by_backward = whole.backward / split * (pipeline == 1)
             update += max(0.0, link("all_reduce", gradients, data_ranks, tensor) - hidden_by_backward)
             update += link("broadcast", weights, shards, tensor) * (choice.sharing == "zero")
-        return max(card, host) * (slices + pipeline - 1) + update
+        uneven = whole.on_output / tensor * (1 - 1 / pipeline) * (slices - 1)
+        return max(card, host) * (slices + pipeline - 1) + uneven + update
+
+
+def room(spec: Spec) -> float:
+    """For the tensors of a job that fits with some to spare."""
+    card = Card.of(spec.gpu)
+    return 0.92 * max(1, min(card.memory - card.usual_outside(spec.world_size), spec.memory.limit or 2**62))
 
 
 def for_script(_: Spec, choice: Choice) -> Estimate:

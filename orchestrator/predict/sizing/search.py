@@ -9,15 +9,14 @@ from orchestrator.errors import InputError
 from orchestrator.parallel.faults import layout_faults
 from orchestrator.predict.candidates import Candidate, Candidates
 from orchestrator.predict.sizing.choices import Choice, settings_of
-from orchestrator.predict.sizing.estimates import Estimate
+from orchestrator.predict.sizing.estimates import Estimate, room
 from orchestrator.spec import Spec
-from orchestrator.tracing.card.properties import Card
 
 # Effort is counted in operators and not in seconds, so that the answer does not depend on the machine.
-_EFFORT, _SETUP_EFFORT, _COMPILING_EFFORT = 200_000, 3_000, 20
+_EFFORT, _SETUP_EFFORT, _COMPILING_EFFORT = 120_000, 3_000, 20
 _MOST_MISSES = 10
 # How far an estimate may be off: one that is further from fitting, or from being the fastest, is not traced.
-_SLACK = 1.3
+_SLACK, _LAST_SLACK = 1.3, 1.05
 _CAUTION = 8
 
 
@@ -44,7 +43,8 @@ class Search:
     def __init__(
         self, candidates: Candidates, estimate: Callable[[Spec, Choice], Estimate], node_bytes: int | None
     ) -> None:
-        self.refusal: InputError | None = None
+        self.refusals: dict[int, InputError] = {}
+        """The first for each count."""
         self._candidates, self._estimate, self._node_bytes = candidates, estimate, node_bytes
         self._errors: dict[Choice, Estimate] = {}
         """What each traced layout came to, over its estimate."""
@@ -54,8 +54,8 @@ class Search:
     def run(self, spec: Spec, choices: Iterable[Choice], must_trace: bool) -> list[Traced]:
         """All that was traced. With `must_trace` that is at least the smallest layout."""
         rough = {choice: self._estimate(spec, choice) for choice in choices}
-        room, traced = self._room(spec), list[Traced]()
-        pending = {choice: each for choice, each in rough.items() if each.device_bytes < 2 * room}
+        traced: list[Traced] = []
+        pending = {choice: each for choice, each in rough.items() if each.device_bytes < 2 * room(spec)}
         start = self._effort(spec)
         while choice := self._next(spec, pending, traced, is_spent=self._effort(spec) - start > _EFFORT):
             if found := self._trace(spec, choice, pending.pop(choice)):
@@ -75,16 +75,14 @@ class Search:
         self, spec: Spec, pending: dict[Choice, Estimate], traced: list[Traced], is_spent: bool
     ) -> Choice | None:
         fitting = [each for each in traced if each.works and each.candidate.verdict == "fits"]
-        if is_spent and (fitting or len(traced) >= _MOST_MISSES):
+        if is_spent and (any(each.works for each in traced) or len(traced) >= _MOST_MISSES):
             return None
-        room, host_room = self._room(spec), (self._node_bytes or 2**62) / (spec.launcher.ranks_per_node or 1)
+        on_card, on_host = room(spec), (self._node_bytes or 2**62) / (spec.launcher.ranks_per_node or 1)
         fastest, scores = min((each.candidate.seconds for each in fitting), default=float("inf")), {}
         for choice in filter(self._is_possible, pending):
             device, host, seconds = self._corrected(choice, pending[choice])
-            fullness = max(1.0, device / room, host / host_room)
-            # Planning to a budget takes several traces, and saves no more memory than `blocks` would.
-            is_dear = choice.recompute == "optimal" != spec.recompute.name and not fitting
-            if fullness < _SLACK and seconds < fastest * _SLACK and not is_dear:
+            fullness = max(1.0, device / on_card, host / on_host)
+            if fullness < (_LAST_SLACK if is_spent else _SLACK) and seconds < fastest * _SLACK:
                 scores[choice] = seconds * fullness**_CAUTION, choice.distance(Choice())
         ordered = sorted(scores, key=scores.__getitem__)
         # With no estimate of a script's memory, the search halves what is left.
@@ -104,15 +102,20 @@ class Search:
         try:
             candidate = self._candidates.run(spec)
         except InputError as error:
-            self.refusal = self.refusal or error
+            self.refusals.setdefault(spec.world_size, error)
             self._learn_refusal(choice)
             return None
+        on_host = candidate.host_bytes or 0
         held = candidate.peak if candidate.verdict == "fits" else candidate.replay.reserved
-        if choice.recompute != "optimal":
-            errors = held / max(rough.device_bytes, 1.0), 1.0, candidate.seconds / rough.seconds
+        if choice.recompute != "optimal" or candidate.verdict != "fits":  # else it has filled the room
+            errors = (
+                held / max(rough.device_bytes, 1.0),
+                on_host / max(rough.host_bytes, 1.0),
+                candidate.seconds / rough.seconds,
+            )
             self._errors.pop(choice, None)
             self._errors[choice] = Estimate(*errors)
-        on_node = (candidate.host_bytes or 0) * (spec.launcher.ranks_per_node or 1)
+        on_node = on_host * (spec.launcher.ranks_per_node or 1)
         return Traced(choice, settings, candidate, on_node <= (self._node_bytes or on_node))
 
     def _learn_refusal(self, choice: Choice) -> None:
@@ -129,13 +132,6 @@ class Search:
         return not any(
             all(value in (1, ours) for value, ours in zip(refused, _splits(choice), strict=True))
             for refused in self._refused
-        )
-
-    def _room(self, spec: Spec) -> float:
-        card = Card.of(spec.gpu)
-        return (
-            max(1, min(card.memory - card.usual_outside(spec.world_size), spec.memory.limit or card.memory))
-            * 0.93
         )
 
     def _effort(self, spec: Spec) -> int:

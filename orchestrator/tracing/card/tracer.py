@@ -82,10 +82,10 @@ class CardTracer(Tracer):
         trace, recorded = self.trace, json.loads(self._recorder.recorder_finish(), object_hook=_operand)
         trace.sizes, trace.streams, trace.events = recorded["sizes"], recorded["streams"], recorded["events"]
         trace.releases, trace.graph_streams = set(recorded["releases"]), set(recorded["graph_streams"])
-        trace.is_expandable, trace.host_bytes = (
-            bool(recorded["is_expandable"]),
-            recorded["host_bytes"] + emulation.counter("pinned_bytes"),
-        )
+        trace.is_expandable = bool(recorded["is_expandable"])
+        # Pinned memory stays once it is taken, which is after a model that was built on the host has left it.
+        training = recorded["last_host_bytes"] + emulation.counter("pinned_bytes")
+        trace.host_bytes = max(recorded["host_bytes"], training)
         trace.tf32 = _allows_tf32("cuda.matmul"), _allows_tf32("cudnn.conv")
         known = [kernels.describe(*signature) for signature in recorded["signatures"]]
         for signature, start, stop, reads, writes, *used in recorded["operators"]:

@@ -47,10 +47,12 @@ inline size_t resident_bytes() {
   return resident * getpagesize();
 }
 
-inline void measure() {
+inline size_t used_bytes() {
   earlier_bytes = std::min(earlier_bytes, hollow_bytes);
-  peak_bytes = std::max(peak_bytes, resident_bytes() + hollow_bytes - earlier_bytes);
+  return resident_bytes() + hollow_bytes - earlier_bytes;
 }
+
+inline void measure() { peak_bytes = std::max(peak_bytes, used_bytes()); }
 
 inline Range* range_of(const at::Tensor& tensor) {
   if (!tensor.is_cpu() || !tensor.has_storage()) return nullptr;

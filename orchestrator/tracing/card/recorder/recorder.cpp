@@ -172,7 +172,8 @@ const char* recorder_finish() {
   std::vector<std::string_view> in_order(signatures.size());
   for (auto& [signature, number] : signatures) in_order[number] = signature;
   std::ostringstream out;
-  out << "{\"host_bytes\":" << host::peak_bytes << ",\"is_expandable\":" << allocations.is_expandable;
+  out << "{\"host_bytes\":" << host::peak_bytes << ",\"last_host_bytes\":" << host::used_bytes();
+  out << ",\"is_expandable\":" << allocations.is_expandable;
   auto add = [&](const char* name, const auto& items) { write_list(out << ",\"" << name << "\":", items); };
   add("sizes", allocations.sizes), add("streams", allocations.streams), add("events", allocations.events);
   add("releases", allocations.releases), add("graph_streams", allocations.graph_streams);
