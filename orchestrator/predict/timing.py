@@ -38,7 +38,8 @@ def step_seconds(traces: Sequence[Trace], spec: Spec, segments: int = 0) -> floa
 class _Clocks:
     host: float = 0.0
     card: float = 0.0
-    link: float = 0.0
+    links: dict[tuple[int, ...], float] = field(default_factory=dict)
+    """Each group of ranks has a stream of its own."""
     queue: collections.deque[float] = field(default_factory=lambda: collections.deque(maxlen=_QUEUED_KERNELS))
 
 
@@ -58,7 +59,7 @@ def _rank_seconds(trace: Trace, spec: Spec, card: Card, segments: int) -> float:
             if isinstance(each, Kernel):
                 _launch(clocks, each, *costs[each])
             elif each is _PHASE_END:
-                clocks.card = max(clocks.card, clocks.link)
+                clocks.card = max([clocks.card, *clocks.links.values()])
             else:
                 _communicate(clocks, each, link_seconds(each, spec, card))
         ends.append(max(clocks.host, clocks.card))
@@ -84,9 +85,9 @@ def _communicate(clocks: _Clocks, collective: Collective, seconds: float) -> Non
         if collective.overlaps and collective.name == "all_gather"
         else max(clocks.host, clocks.card)
     )
-    clocks.link = max(clocks.link, ready) + seconds
+    done = clocks.links[collective.ranks] = max(clocks.links.get(collective.ranks, 0.0), ready) + seconds
     if not collective.overlaps:
-        clocks.card = clocks.link
+        clocks.card = done
 
 
 def link_seconds(collective: Collective, spec: Spec, card: Card) -> float:

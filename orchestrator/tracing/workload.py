@@ -34,7 +34,7 @@ from orchestrator.train.checkpoint import LEAST_IN_BACKGROUND
 from orchestrator.train.checkpoint_state import RankState
 from orchestrator.train.workload import Workload, load_workload
 
-# A first, a middle and a last micro-batch are all the kinds that there are, once a pipeline is full.
+# A first, a middle and a last micro-batch are all the kinds that there are, once the later stages are full.
 _SLICES = 3
 
 
@@ -59,7 +59,7 @@ class WorkloadSource(abc.ABC):
     def _trace(self, spec: Spec, rank: int, recompute: RecomputePlan | None) -> Trace:
         self._use(spec)
         steps = min(spec.steps, self._steps)
-        most = _SLICES + spec.parallel.pipeline - 1
+        most = _SLICES + (spec.world_size - 1 - rank) * spec.parallel.pipeline // spec.world_size
         slices = min(spec.accumulate, most) if self.samples.is_regular else spec.accumulate
         evaluates = 0 < (spec.eval.every or 0) <= spec.steps
         short = dataclasses.replace(

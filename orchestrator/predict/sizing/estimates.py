@@ -17,7 +17,7 @@ from orchestrator.tracing.trace import Trace
 _STATE = (Kind.PARAMETERS, Kind.GRADIENTS, Kind.OPTIMIZER)
 # The share of the activations that stays, and of the forward pass that runs again.
 _RECOMPUTED = {"none": (1.0, 0.0), "cheap": (0.5, 0.4), "blocks": (0.0, 1.0), "optimal": (0.0, 1.0)}
-_TENSOR_COLLECTIVES = 20  # in a block's forward and backward, in units of the usual activation
+_TENSOR_COLLECTIVES = 28  # of the usual activation, for a block's collectives and their copies
 _PROCESS_BYTES = 2**30
 _SPLIT_LAUNCHES = 1.3
 
@@ -46,7 +46,10 @@ class Profile(NamedTuple):
     backward: float
     optimizer: float
     on_output: float
-    """The part of forward and backward that a pipeline's last stage has alone. These four are the card's seconds, and the next two the host's."""
+    """The part of forward and backward that a pipeline's last stage has alone.
+
+    These four are the card's seconds, and the next two the host's.
+    """
     launches: float
     optimizer_launches: float
 
@@ -152,12 +155,14 @@ class Estimator:
             ranks = tuple(range(0, count * stride, stride))
             return link_seconds(Collective(name, int(size), ranks, 0), spec, self._card)
 
-        card = (whole.forward * (1 + again + 0.05 * (choice.loss_chunks > 1)) + whole.backward) / split
+        on_output = whole.on_output * (1 + 0.3 * (choice.loss_chunks > 1) + 0.5 * (tensor > 1))
+        card = (whole.forward * (1 + again) + whole.backward + on_output - whole.on_output) / split
         # Gradients are added up, and FSDP copies what it gathers and scatters.
         moved = 3 * whole.gradients * (slices > 1) / (shards if choice.sharing == "fsdp" else 1)
         moved += (4 * whole.weights + 2 * whole.gradients) * (choice.sharing == "fsdp")
         card += moved / split / self._card.memory_bandwidth
-        card += link("all_gather", whole.hidden, tensor, 1) * _TENSOR_COLLECTIVES * self._blocks / pipeline
+        collectives = _TENSOR_COLLECTIVES * (1 + again / 2) * self._blocks / pipeline
+        card += link("all_gather", whole.hidden, tensor, 1) * collectives
         host = whole.launches * (1 + again / 3) + bool(again) * self._blocks * SEGMENT_SECONDS
         host *= _SPLIT_LAUNCHES ** ((tensor > 1) + (choice.sharing == "fsdp")) / pipeline
         copies = 2 * offloaded / self._card.host_bandwidth
@@ -172,7 +177,7 @@ class Estimator:
             hidden_by_backward = whole.backward / split * (pipeline == 1)
             update += max(0.0, link("all_reduce", gradients, data_ranks, tensor) - hidden_by_backward)
             update += link("broadcast", weights, shards, tensor) * (choice.sharing == "zero")
-        uneven = whole.on_output / tensor * (1 - 1 / pipeline) * (slices - 1)
+        uneven = on_output / tensor * (1 - 1 / pipeline) * (slices - 1)
         return max(card, host) * (slices + pipeline - 1) + uneven + update
 
 

@@ -17,7 +17,8 @@ _EFFORT, _SETUP_EFFORT, _COMPILING_EFFORT = 120_000, 3_000, 20
 _MOST_MISSES = 10
 # How far an estimate may be off: one that is further from fitting, or from being the fastest, is not traced.
 _SLACK, _LAST_SLACK = 1.3, 1.05
-_CAUTION = 8
+# Among near equals, a layout goes first if it has room to spare, and if it takes few traces.
+_CAUTION, _THRIFT = 8, 0.03
 
 
 @dataclass(frozen=True)
@@ -83,16 +84,18 @@ class Search:
             device, host, seconds = self._corrected(choice, pending[choice])
             fullness = max(1.0, device / on_card, host / on_host)
             if fullness < (_LAST_SLACK if is_spent else _SLACK) and seconds < fastest * _SLACK:
-                scores[choice] = seconds * fullness**_CAUTION, choice.distance(Choice())
+                traces = choice.pipeline * (1 + (choice.recompute == "optimal"))
+                scores[choice] = seconds * fullness**_CAUTION * traces**_THRIFT, choice.distance(Choice())
         ordered = sorted(scores, key=scores.__getitem__)
         # With no estimate of a script's memory, the search halves what is left.
         return ordered[len(ordered) // 2 if spec.script and traced else 0] if ordered else None
 
     def _corrected(self, choice: Choice, rough: Estimate) -> Iterable[float]:
-        if not self._errors:
-            return rough
-        nearest = min(reversed(self._errors), key=choice.distance)
-        return (each * error for each, error in zip(rough, self._errors[nearest], strict=True))
+        """By the nearest traced layout. Another kind of mesh says nothing about its time."""
+        nearest = min(reversed(self._errors), key=choice.distance, default=None)
+        device, host, seconds = self._errors[nearest] if nearest else (1.0, 1.0, 1.0)
+        seconds = seconds if nearest and _kind(nearest) == _kind(choice) else 1.0
+        return rough.device_bytes * device, rough.host_bytes * host, rough.seconds * seconds
 
     def _trace(self, base: Spec, choice: Choice, rough: Estimate) -> Traced | None:
         settings = settings_of(base, choice)
@@ -137,6 +140,10 @@ class Search:
     def _effort(self, spec: Spec) -> int:
         spent = self._candidates.operators + _SETUP_EFFORT * self._candidates.attempts
         return spent * (1 if spec.compile.is_eager else _COMPILING_EFFORT)
+
+
+def _kind(choice: Choice) -> tuple[bool, ...]:
+    return choice.sharing == "fsdp", choice.tensor > 1, choice.pipeline > 1
 
 
 def _splits(choice: Choice) -> tuple[int, int, int]:
