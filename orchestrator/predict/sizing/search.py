@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -91,11 +92,10 @@ class Search:
         return ordered[len(ordered) // 2 if spec.script and traced else 0] if ordered else None
 
     def _corrected(self, choice: Choice, rough: Estimate) -> Iterable[float]:
-        """By the nearest traced layout. Another kind of mesh says nothing about its time."""
-        nearest = min(reversed(self._errors), key=choice.distance, default=None)
-        device, host, seconds = self._errors[nearest] if nearest else (1.0, 1.0, 1.0)
-        seconds = seconds if nearest and _kind(nearest) == _kind(choice) else 1.0
-        return rough.device_bytes * device, rough.host_bytes * host, rough.seconds * seconds
+        """By the nearest traced layout of its kind."""
+        alike = (each for each in reversed(self._errors) if _kind(each) == _kind(choice))
+        nearest = min(alike, key=choice.distance, default=None)
+        return map(operator.mul, rough, self._errors[nearest]) if nearest else rough
 
     def _trace(self, base: Spec, choice: Choice, rough: Estimate) -> Traced | None:
         settings = settings_of(base, choice)
@@ -142,8 +142,9 @@ class Search:
         return spent * (1 if spec.compile.is_eager else _COMPILING_EFFORT)
 
 
-def _kind(choice: Choice) -> tuple[bool, ...]:
-    return choice.sharing == "fsdp", choice.tensor > 1, choice.pipeline > 1
+def _kind(choice: Choice) -> tuple[object, ...]:
+    recompute = choice.recompute.replace("optimal", "blocks")
+    return choice.sharing, choice.tensor > 1, choice.pipeline > 1, recompute, choice.offload
 
 
 def _splits(choice: Choice) -> tuple[int, int, int]:
