@@ -1,6 +1,7 @@
 """`plan` of scripts and workloads, on a machine that has no GPU."""
 
 import json
+import os
 import socket
 import struct
 import sys
@@ -152,6 +153,13 @@ def test_loading_billions_of_weights_costs_no_memory_and_the_real_jobs_is_told(s
     assert (
         2 * size < found["host_bytes"] < 2 * size + 2 * GIB
     )  # more than the machines that run this test have
+
+
+def test_a_plan_writes_no_batch_into_the_hosts_memory(site):
+    alexnet = ("workload=torchvision", "workload.name=alexnet", "batch_size=4096")  # a batch is 2.3 GiB
+    process = site.start("plan", H100, *alexnet)
+    assert "fits: predicted" in process.stdout.read()
+    assert os.wait4(process.pid, 0)[2].ru_maxrss * 1024 < 2 * GIB
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 from collections.abc import Iterator
 
 import torch
@@ -12,7 +13,8 @@ from orchestrator.errors import UntraceableError
 from orchestrator.recompute.plan import RecomputePlan
 from orchestrator.spec import Spec
 from orchestrator.tracing.card import compiled
-from orchestrator.tracing.card.tracer import CardTracer, tracing
+from orchestrator.tracing.card.tracer import CardTracer, recorder, tracing
+from orchestrator.tracing.hollow import storages
 from orchestrator.tracing.trace import Engine
 from orchestrator.tracing.workload import WorkloadSource
 from orchestrator.train.build import Training, build
@@ -31,6 +33,9 @@ class CardWorkload(WorkloadSource):
             )
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = spec.precision.tf32
         with tracing(self._engine) as (tracer, patches):
+            # Our batches are hollow. Pinning one would otherwise write all of it.
+            start, size = storages.address_range()
+            recorder().recorder_add_weights_file(ctypes.c_void_p(start), ctypes.c_size_t(size))
             patches.enter_context(config.patch(activation_memory_budget=config.activation_memory_budget))
             if spec.compile.backend:
                 patches.enter_context(compiled.untuned())

@@ -57,6 +57,12 @@ def tensor(shape: Sequence[int], stride: Sequence[int], dtype: torch.dtype) -> t
     )
 
 
+def address_range() -> tuple[int, int]:
+    """The start and the length of the mapping that all hollow tensors point into."""
+    mapping = _void()[0]
+    return ctypes.addressof(ctypes.c_char.from_buffer(mapping)), len(mapping)
+
+
 @functools.cache
 def _void() -> tuple[mmap.mmap, Iterator[int]]:
     """A mapping so large that even printing a hollow tensor stays inside it, or half of what `ulimit -v` leaves."""

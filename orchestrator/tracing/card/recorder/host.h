@@ -145,7 +145,7 @@ struct Unless<at::Tensor&(at::Tensor&, Arguments...), kernel, skips> {
 };
 
 inline at::Tensor& copy(at::Tensor& self, const at::Tensor& source, bool non_blocking) {
-  if (is_hollow(source) && leave_hollow(self)) return self;
+  if (is_hollow(source) && (leave_hollow(self) || self.is_pinned())) return self;
   return at::native::copy_(self, source, non_blocking);
 }
 
