@@ -74,7 +74,9 @@ class RunRecords:
             is_baseline=run.manifest.is_baseline,
             steps=run.last_step if spec.job.uses_our_loop else run.manifest.stop_after,
             steps_done=with_ranks[-1].steps_done if with_ranks else 0,
-            step_seconds=_most(ranks, "step_seconds"),
+            step_seconds=(seconds := _most(ranks, "step_seconds")),
+            examples_per_second=_rate("examples", with_ranks, seconds),
+            tokens_per_second=_rate("tokens", with_ranks, seconds),
             compile_seconds=_most(compiles, "seconds"),
             graphs=_most(compiles, "graphs"),
             graph_breaks=_most(compiles, "graph_breaks"),
@@ -110,6 +112,15 @@ class RunRecords:
         )
         result = dataclasses.replace(result, prediction=_prediction(run, result))
         return findings.examine(result, with_ranks[-1] if with_ranks else latest)
+
+
+def _rate(name: str, attempts: Sequence[AttemptRecords], seconds: float | None) -> float | None:
+    """Ranks that work on the same examples count once."""
+    for records in reversed(attempts):
+        spec, counts = records.attempt.spec, [rank.pace.mean(name) for rank in records.ranks.values()]
+        if seconds and len(counts) == spec.world_size and all(counts):
+            return sum(counts) / 1 / seconds
+    return None
 
 
 def _app(run: Run, attempts: Sequence[AttemptRecords]) -> ScriptConfig:

@@ -12,7 +12,7 @@ from typing import Any
 
 from orchestrator import peers
 from orchestrator.errors import InputError
-from orchestrator.kinds import OOM_SIZES
+from orchestrator.kinds import OOM_KINDS, OOM_SIZES
 from orchestrator.memory.monitor import Monitor
 from orchestrator.record.beat import BeatWriter
 from orchestrator.record.event_types import Error
@@ -21,6 +21,7 @@ from orchestrator.record.folder import Attempt
 from orchestrator.secrets import redact
 
 _LONGEST_MESSAGE = 600
+_SECONDS_FOR_THE_DEVICE = 2.0  # it may be stuck in a collective
 
 
 def record_error(
@@ -42,6 +43,8 @@ def record_error(
         "autotuning": _is_in_autotuning(text),
     }
     fields |= _memory_fields(error, text, attempt, rank, monitor, fields["autotuning"])
+    if monitor and fields["kind"] in OOM_KINDS and fields["phase"] not in ("eval", "checkpoint"):
+        fields |= monitor.batches.evidence()
     log.write(Error(**fields))
     if echo:
         with contextlib.suppress(OSError):
@@ -50,7 +53,7 @@ def record_error(
             )
     if monitor:
         with contextlib.suppress(Exception):  # the device may be past reading
-            monitor.close()
+            monitor.close(_SECONDS_FOR_THE_DEVICE)
     beat.finish("failed", f"{fields['kind']} {fields['message']}")
 
 

@@ -2,27 +2,31 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 import resource
 import socket
-import statistics
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Protocol, SupportsFloat
 
+from orchestrator.memory.batch_log import BatchLog
+from orchestrator.memory.clock import Clock
 from orchestrator.memory.meters import host
 from orchestrator.memory.meters.meter import Meter, Reading
 from orchestrator.record.beat import BeatWriter
 from orchestrator.record.event_types import Compile, Note, RankStart, Steps, Unfinished
 from orchestrator.record.events import EventLog
+from orchestrator.record.pace import WAITING
 from orchestrator.secrets import redact
 
 COLD_STEPS = 2  # optimizer state appears in the first step, and DDP rebuilds its buckets in the second
 SINGLY_RECORDED_STEPS = 32
 RECORD_SECONDS = 1.0
-_UNTIMED_PHASES = ("eval", "checkpoint")
+_UNTIMED_PHASES = ("setup", "eval", "checkpoint")
 
 
 class Compilation(Protocol):
@@ -45,21 +49,27 @@ class _Window:
     """Steps that share one record. Merging keeps every maximum."""
 
     phases: dict[str, list[int]] = field(default_factory=dict)
-    seconds: list[float] = field(default_factory=list)
     step: int = 0
+    steps: int = 0
+    seconds: list[dict[str, float]] = field(default_factory=list)
+    """Each step's phases. On a card they fill in later."""
+    counts: dict[str, float] = field(default_factory=dict)
     cold: bool = False
     resident: int | None = None
     loss: SupportsFloat | None = None
 
 
 class Monitor:
-    """Call `begin_step`, then `phase` at every boundary, then `end_step`. It starts in phase `setup`."""
+    """Call `begin_step`, then `phase` at every boundary, then `end_step`. It starts in phase `setup`.
+
+    None of these waits for the device. Times and losses are read, and records written, once it has caught up.
+    """
 
     def __init__(self, meter: Meter, log: EventLog, beat: BeatWriter) -> None:
         self.meter, self.log, self.beat = meter, log, beat
         self.compilation: Compilation | None = None
         self.probe: Probe | None = None
-        self.wait_for_device: Callable[[], None] | None = None
+        self.batches = BatchLog()
         self.step = 0
         self.current_phase = "setup"
         self._steps_done, self._stride = 0, 1
@@ -67,8 +77,13 @@ class Monitor:
         self._window = _Window()
         self._reading = Reading(0, 0)
         self._reserved_peak: int | None = None
-        self._phase_began = self._step_began = self._recorded = time.perf_counter()
-        self._eval_loss: float | None = None
+        self._clock: Clock = getattr(meter, "clock", None) or Clock()
+        self._mark, self._recorded = self._clock.mark(), time.perf_counter()
+        self._due = deque[tuple[Any, Callable[[bool], None]]]()
+        """What to do once each mark has passed, or is given up on."""
+        self._seconds: dict[str, float] = {}
+        self._descheduled, self._is_waiting = self._clock.descheduled_seconds(), False
+        self._eval_loss: SupportsFloat | None = None
         self._notes: set[str] = set()
 
     def announce(self, torch_version: str, note: str | None) -> None:
@@ -85,20 +100,24 @@ class Monitor:
             self._record(_Window(self._phases, step=step - 1, cold=True))
             self._phases = {}
         self.step, self.current_phase = step, "data"
-        self._phase_began = self._step_began = time.perf_counter()
+        self._lap(None)
         self.beat.mark(step, "data", self._reading.allocated, self._reading.peak)
 
     def phase(self, name: str) -> None:
         """End the current phase and begin this one."""
         if name != self.current_phase:
-            if name in _UNTIMED_PHASES and self.wait_for_device:
-                self.wait_for_device()  # or the step's queued kernels would count as this phase's time
             self._end_phase()
             self.current_phase = name
         self.beat.mark(self.step, name, self._reading.allocated, self._reading.peak)
 
+    def began_waiting(self) -> None:
+        """The rest of this backward pass is spent on the other ranks."""
+        if self.current_phase == "backward" and not self._is_waiting:
+            self._lap("backward")
+            self._is_waiting = True
+
     def end_step(self, loss: SupportsFloat | None = None) -> None:
-        """End the step. `loss` is read only when a record is written, since that waits for the device."""
+        """End the step. `loss` is fetched only for a record."""
         self._end_phase(last=True)
         self._steps_done += 1
         compiled = self._record_compilation()
@@ -106,38 +125,47 @@ class Monitor:
         if self.probe:
             self.probe.step_ended(self.step, cold)
         if cold:
-            self.flush()
+            self._end_window()
         now, window = time.perf_counter(), self._window
         for name, (peak, end) in self._phases.items():
             _raise_maxima(window.phases, name, peak, end)
         self._phases = {}
         window.step, window.cold, window.loss = self.step, cold, loss
         window.resident = max(window.resident or 0, self._reading.allocated)
-        window.seconds.append(now - self._step_began)
+        window.steps += 1
+        window.seconds.append(self._seconds)
+        for name, count in self.batches.take_counts().items():
+            window.counts[name] = window.counts.get(name, 0) + count
+        self._seconds = {}
         self.beat.step_done(self.step, self._reading.allocated, self._reading.peak)
         is_due = self.step % self._stride == 0 or now - self._recorded >= 2 * RECORD_SECONDS
         if cold or self._steps_done <= SINGLY_RECORDED_STEPS or is_due:
-            self.flush()
-            # A power of two, so that ranks record at the same steps even where their clocks disagree.
-            fitting = RECORD_SECONDS / max(statistics.fmean(window.seconds), 1e-6)
-            self._stride = 2 ** max(0, round(math.log2(fitting)))
+            self._end_window()
 
-    def flush(self) -> None:
-        """Write the steps that are waiting for their record."""
-        window, self._window = self._window, _Window()
-        if window.seconds:
-            self._record(window)
+    def flush(self, patience: float = math.inf) -> None:
+        """Write all steps so far. Those that the device has not finished within `patience` go without times."""
+        self._end_window()
+        try:
+            if self._due:
+                self._clock.has_passed(self._due[-1][0], patience)
+            self._settle(patience if patience == math.inf else 0.0)
+        finally:
+            while self._due:
+                self._due.popleft()[1](False)
 
-    def close(self) -> None:
+    def close(self, patience: float = math.inf) -> None:
         """Write all that is left, with the part of a step that did not finish."""
-        self._end_phase(last=True)
-        cold = self._record_compilation() or self._steps_done < COLD_STEPS
-        self.flush()
-        self._record(_Window(self._phases, step=self.step, cold=cold), Unfinished)
-        self._phases = {}
+        try:
+            self._end_phase(last=True)
+            cold = self._record_compilation() or self._steps_done < COLD_STEPS
+            self._end_window()
+            self._record(_Window(self._phases, step=self.step, cold=cold), Unfinished)
+            self._phases = {}
+        finally:
+            self.flush(patience)
 
     def evaluated(self, loss: SupportsFloat) -> None:
-        self._eval_loss = float(loss)
+        self._eval_loss = self._clock.fetch(loss)
 
     def note(self, text: str) -> None:
         """Tell the user something about this run, once."""
@@ -154,10 +182,30 @@ class Monitor:
             self._reserved_peak = max(self._reserved_peak or 0, reading.reserved_peak)
         if self.probe:
             self.probe.phase_ended(self.step, self.current_phase, reading)
-        now = time.perf_counter()
-        if self.current_phase in _UNTIMED_PHASES:
-            self._step_began += now - self._phase_began
-        self._phase_began = now
+        name = WAITING if self._is_waiting else self.current_phase
+        self._is_waiting = False
+        self._lap(None if name in _UNTIMED_PHASES else name)
+
+    def _lap(self, name: str | None) -> None:
+        """The time since the last lap goes to this phase."""
+        start, end, seconds = self._mark, self._clock.mark(), self._seconds
+
+        def add(has_passed: bool) -> None:
+            if name and has_passed:
+                seconds[name] = seconds.get(name, 0.0) + self._clock.seconds(start, end)
+
+        self._mark = end
+        self._due.append((end, add))
+        self._settle()
+
+    def _settle(self, patience: float = 0.0) -> None:
+        while self._due and self._clock.has_passed(self._due[0][0], patience):
+            self._due.popleft()[1](True)
+
+    def _end_window(self) -> None:
+        window, self._window = self._window, _Window()
+        if window.steps:
+            self._record(window)
 
     def _record_compilation(self) -> bool:
         report = self.compilation.take_report() if self.compilation else None
@@ -166,18 +214,16 @@ class Monitor:
         return report is not None
 
     def _record(self, window: _Window, kind: type[Steps] = Steps) -> None:
-        began = time.perf_counter()
-        loss = None if window.loss is None else float(window.loss)
-        if loss is not None and not math.isfinite(loss):
-            self.note("The loss was not finite in some steps; it is recorded as null there.")
-        if window.seconds:
-            # On CUDA the host runs ahead. What it has just waited for the loss is time that the steps took.
-            window.seconds[-1] += time.perf_counter() - began
+        losses = self._clock.fetch(window.loss), self._eval_loss
+        window.loss = self._eval_loss = None
         own, children = host.of_process(), host.HostMemory(*self.beat.children())
         host_bytes = own.resident + children.resident
-        steps = kind(
+        before, self._descheduled = self._descheduled, self._clock.descheduled_seconds()
+        window.counts["descheduled_seconds"] = self._descheduled - before
+        record = kind(
+            time=time.time(),
             step=window.step,
-            steps=len(window.seconds),
+            steps=window.steps,
             cold=window.cold,
             phases=window.phases,
             resident_bytes=window.resident,
@@ -186,12 +232,35 @@ class Monitor:
             host_bytes=host_bytes,
             host_file_bytes=own.of_files + children.of_files,
             host_peak_bytes=max(host_bytes, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024),
-            step_seconds=statistics.fmean(window.seconds) if window.seconds else None,
-            loss=_finite(loss),
-            eval_loss=_finite(self._eval_loss),
+            means={
+                name: total / window.steps for name, total in window.counts.items() if total and window.steps
+            },
+            loader_workers=self.batches.loader_workers,
         )
-        self.log.write(steps)
-        self._reserved_peak, self._eval_loss, self._recorded = None, None, time.perf_counter()
+        self._reserved_peak, self._recorded = None, time.perf_counter()
+        self._due.append((self._clock.mark(), functools.partial(self._write, record, window.seconds, losses)))
+        self._settle()
+
+    def _write(
+        self,
+        record: Steps,
+        seconds: list[dict[str, float]],
+        losses: Iterable[SupportsFloat | None],
+        has_passed: bool,
+    ) -> None:
+        if has_passed:
+            loss, eval_loss = (None if each is None else float(each) for each in losses)
+            if loss is not None and not math.isfinite(loss):
+                self.note("The loss was not finite in some steps; it is recorded as null there.")
+            record.loss, record.eval_loss = _finite(loss), _finite(eval_loss)
+        if has_passed and seconds:
+            for step in seconds:
+                for name, taken in step.items():
+                    record.phase_seconds[name] = record.phase_seconds.get(name, 0.0) + taken / len(seconds)
+            record.step_seconds = sum(record.phase_seconds.values())
+            # A power of two, so that ranks record at the same steps even where their clocks disagree.
+            self._stride = 2 ** max(0, round(math.log2(RECORD_SECONDS / max(record.step_seconds, 1e-6))))
+        self.log.write(record)
 
 
 def _raise_maxima(phases: dict[str, list[int]], name: str, peak: int, end: int) -> None:

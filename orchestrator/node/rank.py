@@ -47,7 +47,6 @@ def run_rank(attempt: Attempt, rank: int, shared_beat: mmap.mmap | None = None) 
         device = _claim_device(spec)
         meter, note = open_meter(device, spec.memory.limit)
         monitor = Monitor(meter, log, beat)
-        monitor.wait_for_device = torch.cuda.synchronize if device_of(spec).is_card else None
         monitor.announce(torch.__version__, note)
         state = pkgutil.resolve_name(spec.job.runner)(attempt, rank, device, monitor)
         monitor.close()

@@ -24,6 +24,7 @@ from orchestrator.record.event_types import (
 from orchestrator.record.events import Event, EventReader
 from orchestrator.record.files import read_tail
 from orchestrator.record.folder import Attempt
+from orchestrator.record.pace import Pace
 from orchestrator.record.result import STEP_PHASES, Phase
 from orchestrator.record.series import Point, Series, highest, optional
 
@@ -39,7 +40,7 @@ class RankRecords:
         self.rank = rank
         self.events = Events()
         self.beat: Beat | None = None
-        self.series = Series()
+        self.series, self.pace = Series(), Pace()
         self.phases: dict[str, Phase] = {}
         self.notes: list[str] = []
         self.losses: deque[tuple[int, float | None]] = deque(maxlen=4)
@@ -140,6 +141,8 @@ class RankRecords:
             self.losses.append((point.step, point.loss))
             if point.step == 1:
                 self.first_loss = point.loss
+        if not point.cold:
+            self.pace.add(event)
         if point.steps == 1 and point.step in self._early_steps:
             for name in phases.keys() & STEP_PHASES:
                 self.early_ends.setdefault(name, []).append(phases[name].end_bytes)

@@ -68,6 +68,11 @@ class Steps(TypedEvent):
     step_seconds: float | None = None
     loss: float | None = None
     eval_loss: float | None = None
+    phase_seconds: dict[str, float] = field(default_factory=dict)
+    """The parts of `step_seconds`."""
+    means: dict[str, float] = field(default_factory=dict)
+    """A step's `examples`, `tokens`, `loader_seconds` and `descheduled_seconds`, where there were any."""
+    loader_workers: int | None = None
 
 
 @dataclass
@@ -157,6 +162,8 @@ class Error(TypedEvent):
     free_bytes: int | None = None
     capacity_bytes: int | None = None
     limit_bytes: int | None = None
+    batch_shapes: list[list[int]] = field(default_factory=list)
+    usual_shapes: list[list[int]] = field(default_factory=list)
 
 
 @dataclass

@@ -66,6 +66,10 @@ class Failure:
     """Relative to the run folder, as are `stacks` and `snapshot`."""
     stacks: tuple[str, ...] = ()
     snapshot: str | None = None
+    batch_shapes: list[list[int]] = field(default_factory=list)
+    """Of the tensors in the batch that ran out."""
+    usual_shapes: list[list[int]] = field(default_factory=list)
+    """Of the median batch before it."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +80,8 @@ class Finding:
     phase: str | None = None
     bytes: int | None = None
     where: str | None = None
+    share: float | None = None
+    """Of a step's time."""
 
 
 @dataclass(frozen=True)

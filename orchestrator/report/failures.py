@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import shlex
 from collections.abc import Mapping
@@ -62,6 +63,7 @@ def failure_lines(result: Result) -> list[str]:
     }
     may_have_fixes = failure.kind == "device" and not result.fixes and job_of(result.config).uses_our_loop
     rows = [
+        *(("batch", text) for text in filter(None, [batch_text(failure)])),
         *(("advice", text) for text in filter(None, [failure.advice, *result.baseline_notes])),
         *(("would fit", fix_line(fix)) for fix in result.fixes[:_FIXES_SHOWN]),
         *(
@@ -71,6 +73,16 @@ def failure_lines(result: Result) -> list[str]:
         *((name, short_path(f"{result.dir}/{file}")) for name, file in files.items() if file),
     ]
     return [headline(result), *(printable(f"  {name:<9} {text}") for name, text in rows)]
+
+
+def batch_text(failure: Failure) -> str:
+    """The shapes of the batch that ran out, beside the usual ones."""
+    died, usual = failure.batch_shapes, failure.usual_shapes
+    own, others = (" ".join(str(list(shape)) for shape in each) for each in (died, usual))
+    if not usual or died == usual:
+        return own + ", as usual" * bool(usual)
+    factor = sum(map(math.prod, died)) / max(1, sum(map(math.prod, usual)))
+    return f"{own}, which is {factor:.3g} times the usual {others}"
 
 
 def fix_line(fix: Mapping[str, Any]) -> str:

@@ -19,7 +19,7 @@ from orchestrator.record.result import Result
 from orchestrator.report.attribution import caption, holder_rows
 from orchestrator.report.chart_data import MOST_RANKS_DRAWN, chart_data
 from orchestrator.report.configs import APP, app_settings
-from orchestrator.report.failures import fix_line, headline
+from orchestrator.report.failures import batch_text, fix_line, headline
 from orchestrator.report.labels import groups, printable, setting, subject, title
 from orchestrator.report.runs import format_loss, run_labels, shared_facts
 from orchestrator.units import format_bytes, format_rate, format_seconds
@@ -136,7 +136,8 @@ def _row(index: int, result: Result, name: str, is_baseline: bool) -> dict[str, 
     if result.failure:
         what = headline(result).removeprefix(f"{result.id} ")
         fixes = [f"Would fit: {fix_line(fix)}." for fix in result.fixes[:_FIXES_SHOWN]]
-        text = " ".join(filter(None, [f"It {what.rstrip('.')}.", result.failure.advice, *fixes]))
+        batch = (shapes := batch_text(result.failure)) and f"Its batch was {shapes}."
+        text = " ".join(filter(None, [f"It {what.rstrip('.')}.", batch, result.failure.advice, *fixes]))
         remarks.insert(0, ("failure", result.status, text))
     remarks += [("note", "note", note) for note in (*result.baseline_notes, *result.notes)]
     detail = attribution_of(result)

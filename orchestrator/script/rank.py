@@ -13,6 +13,7 @@ import torch.distributed as dist
 from orchestrator import devices
 from orchestrator.errors import InputError
 from orchestrator.memory.monitor import Monitor
+from orchestrator.memory.observing import after_own_backward
 from orchestrator.record.event_types import CalledCompile
 from orchestrator.record.folder import Attempt
 from orchestrator.script import arguments, hydra_app, running
@@ -70,6 +71,7 @@ def run_script(attempt: Attempt, rank: int, device: torch.device, monitor: Monit
         for text in set_too_late(environment, os.environ, device):
             monitor.note(text)
         attach_to_model(finder, device, spec.memory.detail, runner)
+        after_own_backward(runner, monitor.began_waiting)
 
     finder.on_step, finder.on_first_forward = after_step, on_first_forward
     if manifest.stop_after:

@@ -16,6 +16,7 @@ import torch.multiprocessing
 
 from orchestrator.errors import InputError, UntraceableError
 from orchestrator.kinds import Kind
+from orchestrator.memory.batch_log import BatchLog
 from orchestrator.patches import Function, Patches
 from orchestrator.script import arguments, hydra_app, running
 from orchestrator.script.watch.hooks import Hooks
@@ -86,7 +87,7 @@ class _Phases:
     """Stands where a run has its monitor."""
 
     def __init__(self, tracer: Tracer, steps: int, on_end: Callable[[], None]) -> None:
-        self.step = 0
+        self.step, self.batches = 0, BatchLog()
         self.finder = StepFinder(self)  # type: ignore[arg-type]
         self.finder.on_first_forward = self._label_model
         self.note = tracer.trace.note

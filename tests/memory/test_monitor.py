@@ -1,10 +1,13 @@
 import json
+import math
 
 import pytest
 
 from orchestrator.analysis import store
 from orchestrator.analysis.summary import RunRecords
+from orchestrator.memory.clock import Clock
 from orchestrator.record import series
+from orchestrator.record.events import EventReader
 from tests.records import MIB, FakeRank, finish_run, make_runs
 
 
@@ -77,3 +80,34 @@ def test_a_thinned_series_is_bounded_and_keeps_its_maximum():
     assert max(point.peak_bytes for point in thinned.points) == 999
     assert sum(point.steps for point in thinned.points) == 20_000
     assert thinned.step_seconds() == pytest.approx(0.25)
+
+
+def test_records_wait_for_a_device_that_is_behind_and_a_stuck_one_costs_only_their_times(
+    tmp_path, monkeypatch
+):
+    (run,) = make_runs(tmp_path, {"launcher__ranks_per_node": 1})
+
+    class Behind(Clock):
+        reached = 0
+
+        def mark(self):
+            return rank.monitor.step if rank else 0
+
+        def has_passed(self, mark, patience=0.0):
+            assert patience < math.inf
+            return mark <= self.reached
+
+    rank = None
+    monkeypatch.setattr("orchestrator.memory.monitor.Clock", Behind)
+    rank = FakeRank(run.latest(), 0).steps(range(1, 5))
+
+    def losses():
+        return [event["loss"] for event in EventReader(rank.log.path).new_events() if event.get("steps")]
+
+    assert losses() == []
+    Behind.reached = 2
+    rank.steps([5])
+    assert losses() == [2.0, 1.0]
+    rank.monitor.close(patience=0.1)
+    assert losses() == [2.0, 1.0, None, None, None]
+    assert RunRecords(run).result().steady_peak_bytes == 80 * MIB

@@ -1,4 +1,4 @@
-"""What is worth a user's attention in a run's memory, in plain words. A healthy run has nothing."""
+"""What is worth a user's attention in a run's memory and speed, in plain words. A healthy run has nothing."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ _FINDERS = (
     "peaks:imbalance",
     "graph_breaks:graph_breaks",
     "near_miss:near_miss",
+    "speed:input_bound",
+    "speed:straggler",
 )
 
 

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from orchestrator.memory.meters.card_clock import CardClock
 from orchestrator.memory.meters.meter import Reading
 from orchestrator.patches import Patches
 
@@ -32,7 +33,7 @@ class CudaMeter:
     name = "cuda allocator"
 
     def __init__(self, device: torch.device, limit: int | None) -> None:
-        self._index = device.index
+        self._index, self.clock = device.index, CardClock(device)
         free, self._capacity = torch.cuda.mem_get_info(device)
         self._in_use_at_start = self._capacity - free
         if limit and limit < self._capacity:

@@ -12,6 +12,7 @@ import inspect
 import os
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from types import FrameType
@@ -27,7 +28,7 @@ from torch.optim.optimizer import (
 )
 
 from orchestrator.patches import Function, Patches
-from orchestrator.script.watch.internals import LoaderIterator, never_compiled, without_dynamo
+from orchestrator.script.watch.internals import LoaderIterator, never_compiled, without_dynamo, workers_of
 from orchestrator.script.watch.steps import StepFinder
 
 
@@ -73,7 +74,7 @@ class Hooks:
     def _module_call(self, original: Function) -> Function:
         @never_compiled
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if is_dynamo_compiling() or self._inside or not without_dynamo(self._began, module):
+            if is_dynamo_compiling() or self._inside or not without_dynamo(self._began, module, args, kwargs):
                 return original(module, *args, **kwargs)
             try:
                 result = original(module, *args, **kwargs)
@@ -111,7 +112,7 @@ class Hooks:
             if is_dynamo_compiling() or self._thread is None:
                 return compiled(*args, **kwargs)
             without_dynamo(self._on_compile)
-            if self._inside or not without_dynamo(self._began, compiled):
+            if self._inside or not without_dynamo(self._began, compiled, args, kwargs):
                 return compiled(*args, **kwargs)
             try:
                 result = compiled(*args, **kwargs)
@@ -122,7 +123,7 @@ class Hooks:
 
         return call
 
-    def _began(self, model: object) -> bool:
+    def _began(self, model: object, *inputs: object) -> bool:
         if threading.get_ident() != self._thread:
             return False
         self._take_traced_step()
@@ -130,7 +131,7 @@ class Hooks:
         if next(model.parameters(), None) is None if isinstance(model, nn.Module) else self._is_stepping():
             self.finder.keep_alive()
             return False
-        self.finder.forward_began(model)
+        self.finder.forward_began(model, inputs)
         self._inside = True
         return True
 
@@ -247,11 +248,16 @@ class Hooks:
             without_dynamo(self.finder.keep_alive)
             was_inside, self._inside = self._inside, True
             try:
-                return original(iterator)
+                return without_dynamo(self._timed_batch, original, iterator)
             finally:
                 self._inside = was_inside
 
         return next_batch
+
+    def _timed_batch(self, next_batch: Function, iterator: object) -> Any:
+        began, batch = time.perf_counter(), next_batch(iterator)
+        self.finder.loaded(time.perf_counter() - began, workers_of(iterator))
+        return batch
 
     def _save(self, original: Function) -> Function:
         def save_in_phase(args: Any, kwargs: Any) -> Any:

@@ -35,6 +35,10 @@ def without_dynamo(function: Callable[..., Any], *arguments: Any) -> Any:
         _frames.set_eval_frame(callback)
 
 
+def workers_of(iterator: Any) -> int:
+    return int(iterator._num_workers)
+
+
 def records_gradients() -> bool:
     """Also true inside an autograd function, where reentrant checkpointing runs a training forward."""
     in_function = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()

@@ -15,6 +15,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from orchestrator.memory.monitor import Monitor
+from orchestrator.memory.observing import form_of
 from orchestrator.script.watch import internals
 
 
@@ -36,6 +37,7 @@ class StepFinder:
         self._names: list[str] = []
         self._has_begun = self._awaits_backward = self._after_backward = False
         self._loss: torch.Tensor | None = None
+        self._counted: int | None = None
         # Models, by id: seen in training mode, called without gradients since the last training call,
         # and whether an optimizer updates them.
         self._seen_training: set[int] = set()
@@ -52,7 +54,7 @@ class StepFinder:
             self._is_optimized.clear()
             self._followers.add(id(optimizer))  # one that is made mid-run takes over at its first step
 
-    def forward_began(self, model: object) -> None:
+    def forward_began(self, model: object, inputs: object = None) -> None:
         """`model` is an outermost module with parameters, or a compiled function."""
         with_gradients = internals.records_gradients()
         if not self.inference and self._is_evaluation(model, with_gradients):
@@ -67,6 +69,8 @@ class StepFinder:
         if self._after_backward:
             self._rename("data", "optimizer")
         self._work("forward")
+        if (with_gradients or self.inference) and not self._awaits_backward:
+            self._count(model, inputs)
         if with_gradients:
             self._awaits_backward = True
             self._without_gradients.clear()
@@ -113,6 +117,12 @@ class StepFinder:
         self.optimizer_began()
         self.optimizer_ended(key)
 
+    def loaded(self, seconds: float, workers: int) -> None:
+        """A DataLoader took this long over a batch."""
+        if self._phase == "data":
+            self.monitor.batches.loader_seconds += seconds
+            self.monitor.batches.loader_workers = workers
+
     def keep_alive(self) -> None:
         self.monitor.phase(self.monitor.current_phase)
 
@@ -137,7 +147,7 @@ class StepFinder:
     def end_step(self) -> None:
         self.monitor.step = self.steps_done = self.steps_done + 1
         self.monitor.end_step(self._loss)
-        self._loss = None
+        self._loss = self._counted = None
         self._followers.clear()
         self._without_gradients.clear()
         self._awaits_backward = self._after_backward = False
@@ -149,6 +159,12 @@ class StepFinder:
         """What followed the last step was no step's data."""
         self._rename("teardown", "data")
         self.monitor.step = self.steps_done
+
+    def _count(self, model: object, inputs: object) -> None:
+        """A step's examples are those that its first model takes, once in each micro-batch."""
+        if self._counted in (None, id(model)):
+            self._counted = id(model)
+            self.monitor.batches.add(form_of(inputs))
 
     def _is_evaluation(self, model: object, with_gradients: bool) -> bool:
         """A teacher or a frozen encoder also runs without gradients, but once a step and not optimized."""
