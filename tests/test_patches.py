@@ -63,6 +63,7 @@ PATCHED = {
     "safetensors.torch:save_file": "tensors filename",
     "safetensors.torch:safe_open": "filename framework",
     "wandb:init": "",
+    "wandb.sdk.wandb_run:Run.log": "self data",
     "hydra._internal.utils:compute_search_path_dir": "calling_file calling_module config_path",
     "hydra._internal.config_repository:ConfigRepository.initialize_sources": "self config_search_path",
     "hydra._internal.hydra:setup_globals": "",

@@ -84,6 +84,8 @@ class Monitor:
         self._seconds: dict[str, float] = {}
         self._descheduled, self._is_waiting = self._clock.descheduled_seconds(), False
         self._eval_loss: SupportsFloat | None = None
+        self._logged: dict[str, float] = {}
+        self._logged_after = 0
         self._notes: set[str] = set()
 
     def announce(self, torch_version: str, note: str | None) -> None:
@@ -167,6 +169,10 @@ class Monitor:
     def evaluated(self, loss: SupportsFloat) -> None:
         self._eval_loss = self._clock.fetch(loss)
 
+    def logged(self, values: dict[str, float]) -> None:
+        """A script's own metrics, for the next record."""
+        self._logged, self._logged_after = self._logged | values, self._steps_done
+
     def note(self, text: str) -> None:
         """Tell the user something about this run, once."""
         if text not in self._notes:
@@ -216,6 +222,7 @@ class Monitor:
     def _record(self, window: _Window, kind: type[Steps] = Steps) -> None:
         losses = self._clock.fetch(window.loss), self._eval_loss
         window.loss = self._eval_loss = None
+        logged, self._logged = self._logged, {}
         own, children = host.of_process(), host.HostMemory(*self.beat.children())
         host_bytes = own.resident + children.resident
         before, self._descheduled = self._descheduled, self._clock.descheduled_seconds()
@@ -236,6 +243,9 @@ class Monitor:
                 name: total / window.steps for name, total in window.counts.items() if total and window.steps
             },
             loader_workers=self.batches.loader_workers,
+            card=self.beat.card_load(),
+            logged=logged,
+            logged_after_step=self._logged_after if logged else None,
         )
         self._reserved_peak, self._recorded = None, time.perf_counter()
         self._due.append((self._clock.mark(), functools.partial(self._write, record, window.seconds, losses)))

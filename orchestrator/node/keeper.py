@@ -18,7 +18,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from orchestrator import peers, processes
-from orchestrator.memory.meters import host
+from orchestrator.devices import device_of
+from orchestrator.memory.meters import host, nvml
 from orchestrator.node.oom_killer import OomWatch
 from orchestrator.node.rank import run_rank
 from orchestrator.record.beat import SharedBeat
@@ -31,6 +32,7 @@ from orchestrator.secrets import redact_stream
 _AWAITED = {signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
 _TICK_SECONDS = 0.1
 _SECONDS_TO_DRAIN = 1.0
+_SECONDS_BETWEEN_LOADS = 1.0
 _SECONDS_FOR_CHILDREN = 2.0
 
 
@@ -72,7 +74,10 @@ class Keeper:
         relay = threading.Thread(target=self._relay, args=(output,), daemon=True)
         for thread in (
             relay,
-            *(threading.Thread(target=work, daemon=True) for work in (self._listen, self._weigh)),
+            *(
+                threading.Thread(target=work, daemon=True)
+                for work in (self._listen, self._weigh, self._gauge)
+            ),
         ):
             thread.start()
         oom = OomWatch(self._child)
@@ -119,6 +124,17 @@ class Keeper:
         for children in host.follow_children(self._child):
             self._beat.set_children(*children)
             self._host_peak = max(self._host_peak, host.of_process(self._child).resident + children.resident)
+
+    def _gauge(self) -> None:
+        if not device_of(self._attempt.spec).is_card:
+            return
+        while not self._beat.card():
+            time.sleep(_TICK_SECONDS)
+        with contextlib.suppress(OSError):
+            card = nvml.Card(self._beat.card())
+            while True:
+                self._beat.set_card_load(*card.read())
+                time.sleep(_SECONDS_BETWEEN_LOADS)
 
     def _relay(self, pipe: int) -> None:
         """Each rank has a log of its own. Through us, no secret reaches it and a full disk fails no `print`."""

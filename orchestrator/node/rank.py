@@ -44,7 +44,7 @@ def run_rank(attempt: Attempt, rank: int, shared_beat: mmap.mmap | None = None) 
         snapshot.activate(attempt.run.code_dir)
         import torch
 
-        device = _claim_device(spec)
+        device = _claim_device(spec, beat)
         meter, note = open_meter(device, spec.memory.limit)
         monitor = Monitor(meter, log, beat)
         monitor.announce(torch.__version__, note)
@@ -77,7 +77,7 @@ def _offer_stacks(attempt: Attempt, rank: int) -> None:
     faulthandler.register(STACK_SIGNAL, stacks)
 
 
-def _claim_device(spec: Spec) -> torch.device:
+def _claim_device(spec: Spec, beat: BeatWriter) -> torch.device:
     """Before anything is allocated, or every rank would open a context on the first card."""
     import torch
 
@@ -91,6 +91,7 @@ def _claim_device(spec: Spec) -> torch.device:
             "run `orchestrator doctor`, or set device=cpu"
         )
     torch.cuda.set_device(index)
+    beat.name_card(str(torch.cuda.get_device_properties(index).uuid))
     return torch.device("cuda", index)
 
 

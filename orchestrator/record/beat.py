@@ -7,6 +7,7 @@ server can stall a step over them.
 from __future__ import annotations
 
 import contextlib
+import math
 import mmap
 import os
 import struct
@@ -21,6 +22,9 @@ _PLACE_AT = len(_MAGIC)
 _STATE_AT = _PLACE_AT + _PLACE.size
 _WORDS_AT, _SIZE = _STATE_AT + _STATE.size, 1024
 _CHILDREN = struct.Struct("<2q")  # after the heartbeat, and only in shared memory: resident, of files
+_CARD_ID, _CARD_ID_AT = struct.Struct("<48s"), _SIZE + _CHILDREN.size  # from the rank
+_LOAD, _LOAD_AT = struct.Struct("<3d"), _CARD_ID_AT + _CARD_ID.size  # from its parent; NaN where not known
+LOAD_NAMES = ("utilization_percent", "power_watts", "memory_used_bytes")
 
 
 @dataclass(frozen=True)
@@ -76,6 +80,15 @@ class BeatWriter:
         """The host memory of the rank's children, and the part of it that caches files."""
         return _CHILDREN.unpack_from(self._map, _SIZE) if len(self._map) > _SIZE else (0, 0)
 
+    def name_card(self, uuid: str) -> None:
+        if len(self._map) > _SIZE:
+            _CARD_ID.pack_into(self._map, _CARD_ID_AT, uuid.encode())
+
+    def card_load(self) -> dict[str, float]:
+        """As the parent last saw it."""
+        values = _LOAD.unpack_from(self._map, _LOAD_AT) if len(self._map) > _SIZE else ()
+        return {name: value for name, value in zip(LOAD_NAMES, values, strict=False) if not math.isnan(value)}
+
     def finish(self, state: str, error: str = "") -> None:
         words = error.encode(errors="replace")[: _SIZE - _WORDS_AT]
         self._map[_WORDS_AT : _WORDS_AT + len(words)] = words
@@ -91,7 +104,8 @@ class SharedBeat:
     """The parent's side. Make it before the fork."""
 
     def __init__(self, path: Path) -> None:
-        self.memory = mmap.mmap(-1, _SIZE + _CHILDREN.size)
+        self.memory = mmap.mmap(-1, _LOAD_AT + _LOAD.size)
+        self.set_card_load(None, None, None)
         self._path, self._published = path, b""
         self._file: int | None = None
         self.publish()  # from here on the rank is known to have started
@@ -101,6 +115,14 @@ class SharedBeat:
 
     def set_children(self, resident: int, of_files: int) -> None:
         _CHILDREN.pack_into(self.memory, _SIZE, resident, of_files)
+
+    def card(self) -> str:
+        """The UUID of the rank's card, once it has claimed one."""
+        return _text(_CARD_ID.unpack_from(self.memory, _CARD_ID_AT)[0])
+
+    def set_card_load(self, *values: float | None) -> None:
+        known = _LOAD.pack(*(math.nan if value is None else value for value in values))
+        self.memory[_LOAD_AT:] = known  # `pack_into` would show zeros first
 
     def set_state(self, state: str) -> None:
         _STATE.pack_into(

@@ -73,6 +73,11 @@ class Steps(TypedEvent):
     means: dict[str, float] = field(default_factory=dict)
     """A step's `examples`, `tokens`, `loader_seconds` and `descheduled_seconds`, where there were any."""
     loader_workers: int | None = None
+    card: dict[str, float] = field(default_factory=dict)
+    """The whole card's load, from NVML."""
+    logged: dict[str, float] = field(default_factory=dict)
+    """The latest of each number that a script gave to wandb since the record before."""
+    logged_after_step: int | None = None
 
 
 @dataclass
@@ -125,6 +130,17 @@ class ScriptConfig(TypedEvent):
     name = "script_config"
     config: dict[str, Any] = field(default_factory=dict)
     output_dir: str | None = None
+
+
+@dataclass
+class ScriptWandb(TypedEvent):
+    """A wandb run that the script itself opened."""
+
+    name = "script_wandb"
+    id: str | None = None
+    entity: str | None = None
+    project: str | None = None
+    group: str | None = None
 
 
 @dataclass

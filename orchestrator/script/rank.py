@@ -16,7 +16,7 @@ from orchestrator.memory.monitor import Monitor
 from orchestrator.memory.observing import after_own_backward
 from orchestrator.record.event_types import CalledCompile
 from orchestrator.record.folder import Attempt
-from orchestrator.script import arguments, hydra_app, running
+from orchestrator.script import arguments, hydra_app, own_wandb, running
 from orchestrator.script.sandbox import isolation
 from orchestrator.script.watch import internals
 from orchestrator.script.watch.hooks import Hooks
@@ -78,6 +78,8 @@ def run_script(attempt: Attempt, rank: int, device: torch.device, monitor: Monit
         isolation.isolate(attempt, monitor.note)
     elif spec.baseline is True:
         isolation.list_outputs(attempt, rank, lambda: finder.steps_done > 0)
+    if not manifest.stop_after:
+        own_wandb.follow(attempt, monitor)
     hydra_app.follow(attempt, rank, monitor)
     state = "done"
     with Hooks(finder, on_compile):

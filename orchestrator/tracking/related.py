@@ -5,16 +5,21 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from orchestrator.analysis import store
 from orchestrator.errors import InputError
 from orchestrator.record import lookup
+from orchestrator.record.event_types import ScriptWandb, Steps, parse
+from orchestrator.record.events import Event, EventReader
 from orchestrator.record.files import read_json
 from orchestrator.record.folder import Run
 from orchestrator.record.result import Result
+
+_EARLY_EVENTS = 64
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,27 @@ def result_of(run: Run) -> Result:
     """A saved result may be older than its baseline's end."""
     result = store.load(run)
     return store.against_baseline(run, result) if result.is_final else result
+
+
+def scripts_own(run: Run) -> ScriptWandb:
+    """The wandb run that a script opened on rank 0, which ours goes beside. A twin follows its arm."""
+    arms = [each for each in group_of(run) if each.id in run.manifest.arm_ids]
+    events = (
+        event for each in (run, *arms) if each.spec.job.is_main_program for event in _early_events(each)
+    )
+    return parse(ScriptWandb, next((event for event in events if event["event"] == ScriptWandb.name), {}))
+
+
+def may_open_its_own(run: Run) -> bool:
+    """Whether it is a script that has neither opened a wandb run nor begun its first step."""
+    if not run.spec.job.is_main_program or run.manifest.stop_after:
+        return False
+    return not any(event["event"] in (ScriptWandb.name, Steps.name) for event in _early_events(run))
+
+
+def _early_events(run: Run) -> Iterator[Event]:
+    for attempt in run.attempts():
+        yield from itertools.islice(EventReader(attempt.rank_file(0, "jsonl")).new_events(), _EARLY_EVENTS)
 
 
 def finished_sweep(run: Run) -> list[Run]:

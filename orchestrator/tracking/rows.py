@@ -14,10 +14,11 @@ import statistics
 import time
 from collections import deque
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from orchestrator.record.event_types import Error, Steps, Unfinished
+from orchestrator.record.beat import LOAD_NAMES
+from orchestrator.record.event_types import Error, Steps, Unfinished, parse
 from orchestrator.record.events import Event, EventReader
 from orchestrator.record.folder import Attempt, Run
 from orchestrator.record.result import Phase
@@ -26,6 +27,7 @@ from orchestrator.record.series import Point, highest, mean_of_all, optional
 Row = dict[str, Any]
 
 BASELINE_LINE = "memory/baseline_peak_bytes"
+SCRIPT_STEP = "script_step"
 MOST_RANKS_AS_SERIES = 16
 _MOST_PHASES = 32
 _SECONDS_TO_WAIT_FOR_PEERS = 1.5
@@ -50,17 +52,29 @@ class _Sample:
     point: Point
     phases: dict[str, Phase]
     eval_loss: float | None
+    card: dict[str, float]
+    logged: Row
+    """A script's own metrics, which come after the step that they are about."""
+    is_step: bool = True
 
     @classmethod
     def from_event(cls, event: Event) -> _Sample:
         point = Point.from_event(event)
         phases = {metric_name(name): Phase(int(p), int(end)) for name, (p, end) in event["phases"].items()}
         position = 2 * point.step + (event["event"] == Unfinished.name)
-        return cls(position, point, phases, optional(float, event.get("eval_loss")))
+        record = parse(Steps, event)
+        logged: Row = {f"script/{metric_name(name)}": float(value) for name, value in record.logged.items()}
+        logged |= {SCRIPT_STEP: record.logged_after_step} if logged else {}
+        card = {name: float(record.card[name]) for name in LOAD_NAMES if name in record.card}
+        return cls(position, point, phases, optional(float, event.get("eval_loss")), card, logged)
 
     def merged(self, later: _Sample) -> _Sample:
         eval_loss = self.eval_loss if later.eval_loss is None else later.eval_loss
-        return _Sample(later.position, self.point.merged(later.point), _highest([self, later]), eval_loss)
+        logged = self.logged | later.logged
+        if not later.is_step:
+            return replace(self, logged=logged)
+        point, phases = self.point.merged(later.point), _highest([self, later])
+        return _Sample(later.position, point, phases, eval_loss, later.card, logged)
 
 
 class _Tail:
@@ -93,11 +107,14 @@ class _Tail:
         events = list(itertools.islice(self._reader.new_events(), _EVENTS_AT_ONCE))
         for event in events:
             self._died |= event["event"] == Error.name
-            # What follows a good run's last step is no step.
-            if event["event"] == Steps.name or (event["event"] == Unfinished.name and self._died):
+            # What follows a good run's last step is no step, but may have a script's last metrics.
+            is_step = event["event"] == Steps.name or (event["event"] == Unfinished.name and self._died)
+            if is_step or event.get("logged"):
                 with contextlib.suppress(KeyError, TypeError, ValueError, AttributeError, OverflowError):
                     if (sample := _Sample.from_event(event)).position > self.position:
-                        self._waiting.append((sample, time.monotonic()))
+                        self._waiting.append(
+                            (sample if is_step else replace(sample, is_step=False), time.monotonic())
+                        )
         return bool(events)
 
 
@@ -152,9 +169,13 @@ class Rows:
         newest = max(sample.point.time for sample in (*together.values(), *apart.values()))
         row: Row = {"step": position // 2, "attempt": self._attempt.number, "_timestamp": newest}
         for rank, sample in apart.items():
-            row |= self._memory(f"memory/rank{rank}", f"phases/rank{rank}", [sample])
-        if together:
-            row |= self._over_ranks(together, position)
+            if sample.is_step:
+                row |= self._memory(f"memory/rank{rank}", f"phases/rank{rank}", [sample])
+                row |= {f"gpu/rank{rank}/{name}": value for name, value in sample.card.items()}
+        for sample in reversed(together.values()):
+            row |= sample.logged
+        if steps := {rank: sample for rank, sample in together.items() if sample.is_step}:
+            row |= self._over_ranks(steps, max(sample.position for sample in steps.values()))
         return {name: value for name, value in row.items() if value is not None}
 
     def _over_ranks(self, samples: Mapping[int, _Sample], position: int) -> Row:
@@ -169,6 +190,10 @@ class Rows:
             "train/loss": mean_of_all(sample.point.loss for sample in samples.values()) if is_whole else None,
             "train/eval_loss": mean_of_all(sample.eval_loss for sample in samples.values()),
             "train/step_seconds": highest(*(sample.point.step_seconds for sample in samples.values())),
+            **{
+                f"gpu/mean/{name}": mean_of_all(sample.card.get(name) for sample in samples.values())
+                for name in LOAD_NAMES
+            },
         }
 
     def _memory(self, sizes: str, phases: str, samples: list[_Sample]) -> Row:

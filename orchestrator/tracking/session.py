@@ -18,8 +18,8 @@ from orchestrator.record.files import read_json
 from orchestrator.record.folder import Run
 from orchestrator.record.result import Result
 from orchestrator.tracking import fields, login, state, tables
-from orchestrator.tracking.related import RelatedRuns, group_of, result_of
-from orchestrator.tracking.rows import BASELINE_LINE, MOST_RANKS_AS_SERIES, Row, Rows
+from orchestrator.tracking.related import RelatedRuns, group_of, result_of, scripts_own
+from orchestrator.tracking.rows import BASELINE_LINE, MOST_RANKS_AS_SERIES, SCRIPT_STEP, Row, Rows
 
 BOOKMARKS, ALERTED = "delivery/bookmarks", "delivery/alerted"
 _RESULT_SECONDS = 1.0
@@ -35,16 +35,21 @@ class Session:
     def __init__(self, run: Run, mode: str, folder: Path, settles_state: bool = True) -> None:
         """wandb keeps its files in `folder`/wandb. Without `settles_state` the run stays `running` there."""
         self.run, self._mode, self._online = run, mode, mode == "online"
-        earlier, wanted = state.claim(run, mode), run.spec.wandb
+        earlier, wanted, own = state.claim(run, mode), run.spec.wandb, scripts_own(run)
         self._remote = wandb.init(
             id=run.id,
             dir=folder,
-            entity=wanted.entity or earlier.entity,
-            project=wanted.project or earlier.project or login.setting("project") or "orchestrator",
+            entity=wanted.entity or earlier.entity or own.entity,
+            project=wanted.project
+            or earlier.project
+            or own.project
+            or login.setting("project")
+            or "orchestrator",
             name=fields.name(run, group_of(run)),
-            group=_group(run),
+            group=own.group or _group(run),
             job_type="baseline" if run.manifest.is_baseline else "arm",
-            config=fields.config(run, result_of(run)),
+            config=fields.config(run, result_of(run))
+            | ({"script_wandb_id": own.id} if own.id and not run.manifest.stop_after else {}),
             resume="allow" if self._online else None,
             settings=_settings(mode, settles_state),
         )
@@ -65,8 +70,11 @@ class Session:
         self._looked = -_RESULT_SECONDS
         remote.define_metric("step", hidden=True)
         remote.define_metric("delivery/*", hidden=True)
-        for section in ("memory/*", "phases/*", "train/*", "attempt"):
+        for section in ("memory/*", "phases/*", "train/*", "gpu/*", "attempt"):
             remote.define_metric(section, step_metric="step", step_sync=False)
+        if run.spec.job.is_main_program:
+            remote.define_metric(SCRIPT_STEP, hidden=True)
+            remote.define_metric("script/*", step_metric=SCRIPT_STEP, step_sync=False)
 
     def advance(self) -> None:
         """Send what is new."""

@@ -19,7 +19,7 @@ from orchestrator import processes
 from orchestrator.record.folder import Run
 from orchestrator.secrets import redact
 from orchestrator.tracking import login, state
-from orchestrator.tracking.related import RelatedRuns, group_of
+from orchestrator.tracking.related import RelatedRuns, group_of, may_open_its_own
 
 _POLL_SECONDS = 0.25
 _SECONDS_TO_CONNECT = 5.0
@@ -55,6 +55,8 @@ class Streamer:
     def _follow(self, mode: str) -> bool:
         from orchestrator.tracking import session
 
+        while may_open_its_own(self.run) and not self._over.wait(_POLL_SECONDS):
+            pass  # a run cannot move to the script's project later
         try:
             self._connecting_since = time.monotonic() if mode == "online" else None
             opened = session.Session(self.run, mode, self.run.dir)

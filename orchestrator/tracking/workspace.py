@@ -5,9 +5,11 @@ from __future__ import annotations
 import wandb_workspaces.reports.v2 as panels
 import wandb_workspaces.workspaces as workspaces
 
+from orchestrator.record.beat import LOAD_NAMES
 from orchestrator.record.result import STEP_PHASES
 from orchestrator.tracking.rows import BASELINE_LINE, MOST_RANKS_AS_SERIES
 
+_CARDS = ("mean", *(f"rank{n}" for n in range(MOST_RANKS_AS_SERIES)))
 _LINES = {
     "Memory": {
         "Worst rank against eager's peak": ["memory/worst/peak_bytes", BASELINE_LINE],
@@ -22,6 +24,9 @@ _LINES = {
         "Host memory": ["memory/worst/host_bytes"],
     },
     "Training": {"Loss": ["train/loss", "train/eval_loss"], "Step seconds": ["train/step_seconds"]},
+    "Cards": {
+        name.replace("_", " ").capitalize(): [f"gpu/{each}/{name}" for each in _CARDS] for name in LOAD_NAMES
+    },
 }
 
 

@@ -99,7 +99,8 @@ def test_records_wait_for_a_device_that_is_behind_and_a_stuck_one_costs_only_the
 
     rank = None
     monkeypatch.setattr("orchestrator.memory.monitor.Clock", Behind)
-    rank = FakeRank(run.latest(), 0).steps(range(1, 5))
+    rank = FakeRank(run.latest(), 0)
+    rank.steps(range(1, 5))
 
     def losses():
         return [event["loss"] for event in EventReader(rank.log.path).new_events() if event.get("steps")]

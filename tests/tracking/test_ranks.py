@@ -3,8 +3,10 @@
 import json
 from pathlib import Path
 
+from orchestrator.record.beat import LOAD_NAMES
 from orchestrator.record.folder import Run
 from orchestrator.tracking import state
+from tests.card.emulated import emulated_site
 from tests.harness import TINY, wait_for
 from tests.tracking.bench import steps
 
@@ -44,3 +46,29 @@ def test_a_dead_server_changes_nothing_and_sync_delivers_the_oom_later(bench):
     assert [received.summary[f"failure/{name}"] for name in ("rank", "step", "phase")] == [1, 3, "forward"]
     assert received.table("tables/deaths")[0]["requested_bytes"] == 2**40
     assert [alert["severity"] for alert in received.alerts] == ["ERROR"]
+
+
+OWN_WANDB = """
+import time, torch, wandb
+wandb.init(project="team", id="theirs")
+model = torch.nn.Linear(8, 8).cuda()
+time.sleep(1)  # for NVML's first reading
+for step in range(1, 5):
+    model(torch.ones(2, 8, device="cuda")).sum().backward()
+    wandb.log({"val/acc": torch.tensor(step / 8), "text": "words"})
+wandb.finish()
+"""
+
+
+def test_a_scripts_own_run_has_ours_beside_it_with_its_metrics_and_the_cards_load(bench):
+    (bench.site.folder / "train.py").write_text(OWN_WANDB)
+    run = emulated_site(bench.site, cards=1)("run", "device=cuda", "--json", "--", "train.py").run
+    ours, theirs = bench.server.run(run["id"]), bench.server.run("theirs")
+    assert (ours.project, ours.group) == (theirs.project, theirs.group) == ("team", run["group"])
+    assert (ours.name, ours.config["script_wandb_id"]) == ("train.py script", "theirs")
+    copied = [(row["script_step"], row["script/val_acc"]) for row in ours.rows if "script_step" in row]
+    assert copied == [(step, step / 8) for step in range(1, 5)]
+    assert steps(ours, "memory/rank0/peak_bytes") == [0, 1, 2, 3, 4]
+    # The emulated card computes nothing and draws nothing.
+    last = [ours.series(f"gpu/rank0/{name}")[-1][1] for name in LOAD_NAMES]
+    assert last[:2] == [0, 0] and 0 < last[2] < run["capacity_bytes"]
