@@ -12,7 +12,16 @@ from orchestrator.schema import Bytes, other_keys, setting
 
 _BESIDE_THE_WORK = (
     *("checkpoint", "wandb", "steps", "seed", "baseline", "baseline_steps", "check_plan", "on_oom"),
-    *("max_recoveries", "hang_timeout", "plan_timeout", "out", "name", "init_from"),
+    *(
+        "max_recoveries",
+        "hang_timeout",
+        "plan_timeout",
+        "read_ahead",
+        "read_ahead_seconds",
+        "out",
+        "name",
+        "init_from",
+    ),
 )
 
 
@@ -226,6 +235,10 @@ class Spec:
     plan_timeout: float = setting(600.0, "Seconds that a plan gives a script for its first steps.", least=1)
     on_oom: Literal["stop", "recover"] = setting("stop", "`recover` relaunches with the cheapest exact fix.")
     max_recoveries: int = setting(3, "How often `on_oom=recover` may relaunch.", least=1, most=20)
+    read_ahead: int = setting(
+        2000, "Batches that `plan` and `fit` look through for the largest; 0 for none.", least=0
+    )
+    read_ahead_seconds: float = setting(20.0, "The time that they may take for that.", least=0.1)
     hang_timeout: float = setting(600.0, "Seconds without progress on any rank that make a hang.", least=1)
     name: str | None = setting(None, "The run's own label in tables, pages and wandb.")
     out: str = setting("runs", "The folder of run folders.")

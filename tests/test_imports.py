@@ -20,7 +20,7 @@ MAY_IMPORT = {
     "parallel": {"recompute"},
     "train": {"recompute", "record", "memory", "parallel"},
     "script": {"record", "analysis", "memory", "train"},
-    "tracing": {"recompute", "memory", "parallel", "train", "script"},
+    "tracing": {"recompute", "record", "memory", "parallel", "train", "script"},
     "recompute.planner": {"recompute", "tracing"},
     "predict": {"recompute", "record", "parallel", "train", "script", "tracing", "recompute.planner"},
     "report": {"record", "analysis", "script", "predict"},

@@ -62,6 +62,7 @@ PATCHED = {
     "safetensors:serialize_file": "tensor_dict filename",
     "safetensors.torch:save_file": "tensors filename",
     "safetensors.torch:safe_open": "filename framework",
+    "torch.utils.data:DataLoader.__iter__": "self",
     "wandb:init": "",
     "wandb.sdk.wandb_run:Run.log": "self data",
     "hydra._internal.utils:compute_search_path_dir": "calling_file calling_module config_path",

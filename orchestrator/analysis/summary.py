@@ -119,7 +119,7 @@ def _rate(name: str, attempts: Sequence[AttemptRecords], seconds: float | None) 
     for records in reversed(attempts):
         spec, counts = records.attempt.spec, [rank.pace.mean(name) for rank in records.ranks.values()]
         if seconds and len(counts) == spec.world_size and all(counts):
-            return sum(counts) / 1 / seconds
+            return sum(counts) / spec.parallel.model_ranks / seconds
     return None
 
 

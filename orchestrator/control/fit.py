@@ -18,7 +18,7 @@ from orchestrator.devices import device_of
 from orchestrator.errors import InputError, warn
 from orchestrator.predict.client import predict
 from orchestrator.predict.plan import Plan
-from orchestrator.record.fits import BatchTrial, Fit
+from orchestrator.record.fits import READ_AHEAD, STEPS_FOR_THE_LARGEST, BatchTrial, Fit
 from orchestrator.record.folder import Run
 from orchestrator.record.result import Result
 from orchestrator.script import arguments
@@ -39,7 +39,10 @@ def find_fits(cells: Sequence[Cell], resize: Resize, execute: Execute, max_batch
     searches = [_Search.start(cell, resize, max_batch) for cell in cells]
     while due := [(search, size) for search in searches if (size := search.next_size())]:
         trial_cells = [_for_trial(resize(search.cell, size * search.unit)) for search, size in due]
-        runs = [_cut_short(run) for run in creating.lay_out(trial_cells)]
+        runs = [
+            _as_trial(run, not search.is_even)
+            for run, (search, _) in zip(creating.lay_out(trial_cells), due, strict=True)
+        ]
         for (search, size), result in zip(due, execute(runs), strict=True):
             search.record(size, result)
     return [search.fit(searches) for search in searches]
@@ -52,6 +55,9 @@ class _Search:
     sizes: BatchSearch
     trials: list[BatchTrial] = field(default_factory=list)
     stopped_by: Result | None = None
+    is_even: bool = False
+    """Whether the plan found that all batches have the same shapes, so that no trial need look."""
+    notes: Sequence[str] = ()
 
     @classmethod
     def start(cls, cell: Cell, resize: Resize, max_batch: int | None) -> _Search:
@@ -68,7 +74,7 @@ class _Search:
         sizes = BatchSearch(
             first, most, predicted, plan.example_bytes, predicted_peak=peak, has_fragments=on_card
         )
-        return cls(cell, unit, sizes)
+        return cls(cell, unit, sizes, is_even=cell.spec.job.uses_our_loop, notes=plan.notes)
 
     def next_size(self) -> int | None:
         return None if self.stopped_by else self.sizes.next_size()
@@ -79,6 +85,8 @@ class _Search:
         )
         if result.status == "ok":
             self.sizes.ran(size, _peaks(result), _capacity(result))
+            if size == self.sizes.low and not self.is_even:
+                self.notes = result.notes
         elif result.status == "oom":
             failure = result.failure
             sizes = (failure.allocated_bytes, failure.requested_bytes) if failure else (None,)
@@ -101,6 +109,7 @@ class _Search:
             is_capped=self.sizes.low == self.sizes.most,
             eager_batch_ratio=self.largest / eager if eager and self.largest is not None else None,
             stopped_by=self.stopped_by,
+            notes=[note for note in self.notes if note.startswith(READ_AHEAD)],
         )
 
 
@@ -151,11 +160,14 @@ def _for_trial(cell: Cell) -> Cell:
     return Cell(spec.changed(changes), cell.overrides)
 
 
-def _cut_short(run: Run) -> Run:
+def _as_trial(run: Run, may_vary: bool) -> Run:
     """A script has its own number of steps, so it is ended from outside."""
-    if run.spec.job.uses_our_loop:
-        return run
-    return Run(run.dir, dataclasses.replace(run.manifest, stop_after=device_of(run.spec).settling_steps))
+    spec = run.spec
+    reads = may_vary and spec.read_ahead > 0
+    steps = (
+        None if spec.job.uses_our_loop else max(device_of(spec).settling_steps, STEPS_FOR_THE_LARGEST * reads)
+    )
+    return Run(run.dir, dataclasses.replace(run.manifest, stop_after=steps, tries_largest_batch=reads))
 
 
 def _peaks(result: Result) -> dict[str, int]:

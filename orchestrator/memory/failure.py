@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import math
 import os
+import re
 import sys
 import traceback
 from typing import Any
@@ -21,6 +22,7 @@ from orchestrator.record.folder import Attempt
 from orchestrator.secrets import redact
 
 _LONGEST_MESSAGE = 600
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _SECONDS_FOR_THE_DEVICE = 2.0  # it may be stuck in a collective
 
 
@@ -79,7 +81,7 @@ def _is_in_autotuning(text: str) -> bool:
 def _one_line(error: BaseException) -> str:
     if isinstance(error, SystemExit):
         return f"sys.exit({error.code!r}) was called" + ("" if error.code else " before the last step")
-    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    lines = [line.strip() for line in _COLOUR.sub("", str(error)).splitlines() if line.strip()]
     # A child process's error arrives wrapped, with the real one last. Dynamo's has it second.
     if lines and lines[0].startswith(("Caught ", "-- Process ")):
         return lines[-1]

@@ -143,7 +143,10 @@ def _between_steps(replay: Replay) -> int:
 
 
 def _phases(replay: Replay) -> dict[str, dict[str, int]]:
+    """Of the last step, or of the steady one that had a larger batch."""
     last_step = replay.readings[-1].span.step
+    if replay.peak.span.step > _LAST_COLD_STEP and replay.peak.span.phase not in _OUTSIDE_STEPS:
+        last_step = replay.peak.span.step
     phases: dict[str, dict[str, int]] = {}
     for reading in replay.readings:
         if reading.span.step == last_step or reading.span.phase in _OUTSIDE_STEPS:

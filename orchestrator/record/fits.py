@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from orchestrator.record.result import Result
+
+READ_AHEAD = "Read ahead"
+"""How a note begins that says how far a plan or a trial looked for the largest batch."""
+STEPS_FOR_THE_LARGEST = 6
+"""By which a script has been through its largest batch."""
 
 
 @dataclass(frozen=True)
@@ -29,3 +34,4 @@ class Fit:
     eager_batch_ratio: float | None = None
     """`max_batch_size` over that of the eager twin, where the sweep has one."""
     stopped_by: Result | None = None
+    notes: list[str] = field(default_factory=list)

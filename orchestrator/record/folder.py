@@ -57,6 +57,8 @@ class Manifest:
     """The runs beside this one that have it as their baseline."""
     stop_after: int | None = None
     """A twin ends at this step of the full run's schedule."""
+    tries_largest_batch: bool = False
+    """A trial of `fit` looks for it in the data, and takes a step with it."""
     inode: int | None = field(default=None, compare=False)
     """The folder's own. It tells the folder that was moved from a copy of it."""
     checkpoint_name: str | None = None

@@ -179,6 +179,8 @@ class ConfigDict(TypedDict, total=False):
     baseline_steps: int
     check_plan: str | bool
     plan_timeout: float
+    read_ahead: int
+    read_ahead_seconds: float
     on_oom: str
     max_recoveries: int
     hang_timeout: float

@@ -35,6 +35,8 @@ def show_fits(console: Console, fits: Sequence[Fit]) -> None:
     ]
     print_table(console, columns)
     for name, fit in zip(names, fits, strict=True):
+        for note in fit.notes:
+            console.print(Text(printable(f"{name}: " * (len(fits) > 1) + note)), soft_wrap=True)
         if fit.stopped_by:
             console.print(f"\n{name}: stopped at batch {fit.trials[-1].batch_size}, which was not an OOM")
             console.print("\n".join(failure_lines(fit.stopped_by)), soft_wrap=True)

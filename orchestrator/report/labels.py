@@ -23,6 +23,7 @@ _UNTOLD = (
 _ARGUMENT = "argument "
 _SIZES = ("memory.limit", "recompute.budget")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_DRAWN_NUMBER = re.compile(r"(?<=[= ])\d+\.\d{12,}(e-?\d+)?$")  # by a sweeper
 _FEW_KEYS = 3
 
 
@@ -79,7 +80,8 @@ def printable(text: str) -> str:
 
 def setting(key: str, value: object) -> str:
     if key.startswith(_ARGUMENT):
-        return printable(str(value or f"no {key.removeprefix(_ARGUMENT)}"))
+        text = str(value or f"no {key.removeprefix(_ARGUMENT)}")
+        return printable(_DRAWN_NUMBER.sub(lambda number: f"{float(number[0]):.4g}", text))
     if key in _SIZES and isinstance(value, int):
         value = format_bytes(value).replace(" ", "")
     elif isinstance(value, list):

@@ -15,7 +15,8 @@ from rich.text import Text
 from orchestrator.record.result import Result
 
 _GAP = 2
-_NARROWEST_WRAP = 28
+_ROOM_BEFORE_WRAPPING = {4: 48, 1: 28}
+"""Columns with at least this `spare` go, before one that wraps gets narrower than that."""
 _STATUS_STYLES = {
     "ok": "green",
     "queued": "dim",
@@ -67,12 +68,14 @@ def _fitted(columns: Sequence[Column], room: int) -> list[tuple[Column, int]]:
     ]
 
     def least(column: Column, width: int) -> int:
-        return min(width, _NARROWEST_WRAP) if column.wraps else width
+        return min(width, narrowest) if column.wraps else width
 
-    while (left := room + _GAP - sum(least(*pair) + _GAP for pair in whole)) < 0 and any(
-        c.spare for c, _ in whole
-    ):
-        whole.remove(max(whole, key=lambda pair: pair[0].spare))
+    for spare, narrowest in _ROOM_BEFORE_WRAPPING.items():  # noqa: B007
+        while (left := room + _GAP - sum(least(*pair) + _GAP for pair in whole)) < 0:
+            first = max(whole, key=lambda pair: pair[0].spare)
+            if first[0].spare < spare:
+                break
+            whole.remove(first)
     fitted = []
     for column, width in whole:
         more = max(0, min(left, width - least(column, width)))

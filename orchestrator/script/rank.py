@@ -14,9 +14,11 @@ from orchestrator import devices
 from orchestrator.errors import InputError
 from orchestrator.memory.monitor import Monitor
 from orchestrator.memory.observing import after_own_backward
+from orchestrator.patches import Patches
 from orchestrator.record.event_types import CalledCompile
 from orchestrator.record.folder import Attempt
 from orchestrator.script import arguments, hydra_app, own_wandb, running
+from orchestrator.script.reading_ahead import LargestBatch
 from orchestrator.script.sandbox import isolation
 from orchestrator.script.watch import internals
 from orchestrator.script.watch.hooks import Hooks
@@ -45,6 +47,7 @@ def run_script(attempt: Attempt, rank: int, device: torch.device, monitor: Monit
     sources = attempt.run.code_dir.rglob("*.py")
     finder = StepFinder(monitor, inference=spec.mode == "inference" or not running.may_train(sources))
     refusal: InputError | None = None
+    largest = LargestBatch(spec, Patches(), monitor.note) if manifest.tries_largest_batch else None
 
     def after_step(step: int) -> None:
         nonlocal refusal
@@ -57,6 +60,8 @@ def run_script(attempt: Attempt, rank: int, device: torch.device, monitor: Monit
             raise Stop
         if manifest.stop_after and step >= manifest.stop_after:
             raise Stop
+        if largest:
+            largest.after_step(step)
 
     @functools.cache
     def on_compile() -> None:
@@ -93,6 +98,8 @@ def run_script(attempt: Attempt, rank: int, device: torch.device, monitor: Monit
     if refusal:
         raise refusal
     finder.finish()
+    if largest:
+        largest.finish()
     if not finder.steps_done:
         monitor.note(_NO_STEPS)
     return state

@@ -5,15 +5,18 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
+from orchestrator.spec import Spec
 from orchestrator.tracing.hollow import internals, shapes, storages
 from orchestrator.tracing.hollow.storages import Contents
 from orchestrator.tracing.kernels import leaves
-from orchestrator.train.batches import Batch, Batches, map_tensors
+from orchestrator.train.batches import Batch, Batches, copied, map_tensors
+from orchestrator.train.reading_ahead import Lookout, read_ahead, shares_of
+from orchestrator.units import MIB
 
 _SMALL, _NEXT = 2, 3
 _BATCHES_COMPARED = 4
@@ -55,9 +58,10 @@ class Sample:
 
 class Samples:
     def __init__(
-        self, source: Callable[..., Any], example: Callable[[int], Batch] | None, world_size: int
+        self, source: Callable[..., Any], example: Callable[[int], Batch] | None, spec: Spec
     ) -> None:
-        self._source, self._world_size = source, world_size
+        self._source, self._spec = source, spec
+        self._notes: dict[int | None, str] = {}
         self._whole: dict[int, Sample] = {}
         self.is_regular = True
         """Whether every batch has the same shapes, in proportion to its size."""
@@ -65,25 +69,33 @@ class Samples:
             self._small, self._next = Sample(example(_SMALL), _SMALL), Sample(example(_NEXT), _NEXT)
             return
         try:
-            (self._small, *others), (self._next,) = (
-                self._draw(_SMALL, _BATCHES_COMPARED),
-                self._draw(_NEXT, 1),
-            )
+            self._small, *others = self._draw(_SMALL, _BATCHES_COMPARED)
+            cheap = max(_SMALL, min(spec.batch_per_rank, _SMALL * MIB // max(1, _bytes(self._small.batch))))
+            found = self._read_ahead(cheap)
+            (self._next,) = self._draw(_NEXT, 1)
         except Exception:  # a fault that is not the size's comes again at the real size
             self.is_regular = False
             return
         form = _form(self._small.batch)
-        self.is_regular = all(_form(each.batch) == form for each in others) and _scales(
-            form, _form(self._next.batch)
+        self.is_regular = (
+            found.is_even
+            and all(_form(each.batch) == form for each in others)
+            and _scales(form, _form(self._next.batch))
         )
+
+        if self.is_regular and found.count:
+            self._notes[None] = found.note
+
+    def note(self, size: int) -> str | None:
+        """How far it has looked for the largest batch of that size."""
+        blind = "The batches have no fixed shapes. The plan holds for the largest of the first few."
+        return self._notes.get(None) if self.is_regular else self._notes.get(size, blind)
 
     def at(self, size: int) -> Sample:
         """A batch of `size`. Small tensors of whole numbers keep their values; the others are hollow."""
         if not self.is_regular:
             if size not in self._whole:
-                self._whole[size] = max(
-                    self._draw(size, _BATCHES_COMPARED), key=lambda each: _bytes(each.batch)
-                )
+                self._whole[size] = self._largest(size)
             whole = self._whole[size]
             batch = map_tensors(lambda tensor: _stand_in(tensor, tensor.shape), whole.batch)
             return Sample(batch, size, whole.is_foreign, whole.held_bytes, whole.is_fresh)
@@ -96,17 +108,27 @@ class Samples:
         held = small.held_bytes + max(0, self._next.held_bytes - small.held_bytes) * (size - _SMALL)
         return Sample(map_tensors(scaled, small.batch), size, small.is_foreign, held, small.is_fresh)
 
+    def _largest(self, size: int) -> Sample:
+        found = self._read_ahead(size)
+        first = max(self._draw(size, _BATCHES_COMPARED), key=lambda each: _bytes(each.batch))
+        if found.count:
+            self._notes[size] = found.note
+        is_larger = found.count and _bytes(found.largest) >= _bytes(first.batch)
+        return replace(first, batch=tuple(found.largest)) if is_larger else first
+
+    def _read_ahead(self, size: int) -> Lookout:
+        shares = shares_of(self._source, size, self._spec.data_ranks)
+        return read_ahead(shares, self._spec, copied) if self._spec.read_ahead else Lookout()
+
     def _draw(self, size: int, count: int) -> list[Sample]:
         samples = []
-        batches = Batches(self._source, size, 0, self._world_size)
+        batches = Batches(self._source, size, 0, self._spec.data_ranks)
         census = Census()
         for _ in range(count):
             with census:
                 batch = next(batches)
             is_foreign, with_batch = any(map(_is_foreign, _tensors(batch))), census.bytes_besides()
-            batch = map_tensors(
-                lambda tensor: tensor.detach().clone().requires_grad_(tensor.requires_grad), batch
-            )
+            batch = copied(batch)
             held = census.bytes_besides()
             samples.append(Sample(batch, size, is_foreign, held, with_batch > held))
         return samples

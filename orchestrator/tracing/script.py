@@ -29,14 +29,21 @@ class ScriptSource:
 
     def __init__(self, steps: int, engine: Engine, folder: Path) -> None:
         self._steps, self._engine, self._folder = steps, engine, folder
+        self._even_batches: str | None = None
 
     def traces(self, spec: Spec, recompute: RecomputePlan | None = None) -> list[Trace]:
         """Ranks that send each other messages, as a pipeline's stages do, differ. They run side by side."""
         with tempfile.TemporaryDirectory(dir=self._folder, ignore_cleanup_errors=True) as name:
             try:
-                return self._run_ranks(spec, Path(name))
+                traces = self._run_ranks(
+                    spec.changed({"read_ahead": 0}) if self._even_batches else spec, Path(name)
+                )
             finally:
                 processes.end_descendants()
+        self._even_batches = self._even_batches or traces[0].even_batches
+        if self._even_batches:
+            traces[0].note(self._even_batches)
+        return traces
 
     def _run_ranks(self, spec: Spec, folder: Path) -> list[Trace]:
         mailbox, deadline = Mailbox(folder), time.monotonic() + spec.plan_timeout

@@ -17,8 +17,11 @@ import torch.multiprocessing
 from orchestrator.errors import InputError, UntraceableError
 from orchestrator.kinds import Kind
 from orchestrator.memory.batch_log import BatchLog
+from orchestrator.memory.monitor import COLD_STEPS
 from orchestrator.patches import Function, Patches
+from orchestrator.record.fits import STEPS_FOR_THE_LARGEST
 from orchestrator.script import arguments, hydra_app, running
+from orchestrator.script.reading_ahead import LargestBatch
 from orchestrator.script.watch.hooks import Hooks
 from orchestrator.script.watch.steps import StepFinder
 from orchestrator.spec import Spec
@@ -70,7 +73,8 @@ def trace(
                 patches.after_import("transformers.modeling_utils", lambda _: tracer.trace.note(_HUB_KERNELS))
             for name in ("spawn", "start_processes"):
                 patches.wrap(torch.multiprocessing, name, _refused)
-            phases = _Phases(tracer, steps, lambda: answer(_checked(tracer.finish(), spec)))
+            largest = LargestBatch(spec, patches, tracer.trace.note)
+            phases = _Phases(tracer, steps, largest, lambda: answer(_checked(tracer.finish(), spec)))
             phases.finder.inference = spec.mode == "inference"
             with Hooks(phases.finder):
                 _run(reveal(arguments.command_line(spec)))
@@ -86,10 +90,12 @@ def trace(
 class _Phases:
     """Stands where a run has its monitor."""
 
-    def __init__(self, tracer: Tracer, steps: int, on_end: Callable[[], None]) -> None:
+    def __init__(self, tracer: Tracer, steps: int, largest: LargestBatch, on_end: Callable[[], None]) -> None:
         self.step, self.batches = 0, BatchLog()
         self.finder = StepFinder(self)  # type: ignore[arg-type]
-        self.finder.on_first_forward = self._label_model
+        self.finder.on_first_forward, self._largest = self._label_model, largest
+        if steps > COLD_STEPS:
+            self.finder.on_step = self._look_ahead
         self.note = tracer.trace.note
         self._tracer, self._steps, self._on_end = tracer, steps, on_end
         tracer.setup_kind = Kind.OTHER
@@ -123,9 +129,17 @@ class _Phases:
 
     def end(self) -> None:
         signal.alarm(0)
+        self._largest.finish()
         if not self.finder.steps_done:
             self.note("No step was found, so the plan covers the whole script.")
         self._on_end()
+
+    def _look_ahead(self, step: int) -> None:
+        self._largest.after_step(step)
+        if (found := self._largest.found) and found.is_even:
+            self._tracer.trace.even_batches = found.note
+        elif found:
+            self._steps = max(self._steps, STEPS_FOR_THE_LARGEST)
 
     def _parameters(self) -> list[torch.Tensor]:
         groups = (group for optimizer in self.finder.optimizers for group in optimizer.param_groups)

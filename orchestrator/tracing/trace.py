@@ -58,6 +58,8 @@ class Trace:
     rank: int = 0
     engine: Engine = "hollow"
     host_bytes: int | None = None
+    even_batches: str | None = None
+    """The note of a script's trace that read ahead, and found all batches alike."""
     notes: list[str] = field(default_factory=list)
 
     @property

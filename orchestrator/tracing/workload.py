@@ -91,8 +91,8 @@ class WorkloadSource(abc.ABC):
             (spec.precision.tf32, spec.precision.tf32),
         )
         self._forget_model()
-        if not self.samples.is_regular:
-            trace.note("The batches have no fixed shapes. The plan holds for the largest of the first few.")
+        if note := self.samples.note(spec.batch_per_rank):
+            trace.note(note)
         return trace
 
     def model_and_batch(self, spec: Spec) -> tuple[nn.Module, Any, Callable[[Any], torch.Tensor]]:
@@ -153,9 +153,7 @@ class WorkloadSource(abc.ABC):
 
     def _samples_of(self, method: str) -> Samples:
         example = getattr(self._workload, "example", None)
-        return Samples(
-            getattr(self._workload, method), example if callable(example) else None, self._spec.data_ranks
-        )
+        return Samples(getattr(self._workload, method), example if callable(example) else None, self._spec)
 
     def _sample(self, size: int, held_out: bool = False) -> Sample:
         with internals.untraced():

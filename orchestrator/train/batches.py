@@ -25,6 +25,8 @@ class Batches:
         """With a `seed`, the data draws from random streams of its own."""
         self._streams = None if seed is None else randomness.Streams(seed)
         self._source, self._arguments = source, (size, rank, world_size)
+        self.on_batch: Callable[[Batch], Batch] = lambda batch: batch
+        """Sees each batch, and gives the one to use."""
         self._iterator: Iterator[Any] = iter(())
         self._position = 0
         self._random_at_restart: dict[str, Any] = {}
@@ -44,7 +46,7 @@ class Batches:
         if not isinstance(batch, tuple | list) or len(batch) != 2:
             raise InputError(f"batches() must yield (inputs, targets), but gave a {type(batch).__name__}")
         self._position += 1
-        return batch[0], batch[1]
+        return self.on_batch((batch[0], batch[1]))
 
     def state_dict(self) -> dict[str, Any]:
         own = {"streams": self._streams.state} if self._streams else {}
@@ -81,6 +83,14 @@ def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
     if isinstance(value, tuple | list):
         return _like(value, [map_tensors(function, item) for item in value])
     return value
+
+
+def copied(batch: Batch) -> Batch:
+    """With memory of its own, where it may have been a view of a whole data set."""
+    own: Batch = map_tensors(
+        lambda tensor: tensor.detach().clone().requires_grad_(tensor.requires_grad), batch
+    )
+    return own
 
 
 def micro_batches(batch: Batch, size: int, count: int) -> list[tuple[Batch, float]]:

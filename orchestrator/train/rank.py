@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import datetime
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 from orchestrator.memory.monitor import Monitor
+from orchestrator.memory.observing import after_own_backward, form_of
 from orchestrator.parallel.layout import divides_weights
 from orchestrator.processes import PATIENCE_SECONDS
 from orchestrator.recompute.plan import RecomputePlan
@@ -18,9 +20,11 @@ from orchestrator.record.event_types import Ready
 from orchestrator.record.folder import Attempt
 from orchestrator.spec import Spec
 from orchestrator.train import compiling, loop, randomness, weights
+from orchestrator.train.batches import Batch, copied
 from orchestrator.train.build import Training, build
 from orchestrator.train.checkpoint import CheckpointFolder, open_host_group
 from orchestrator.train.checkpoint_state import Stateful
+from orchestrator.train.reading_ahead import read_ahead, shares_of
 from orchestrator.train.saving import Saver
 from orchestrator.train.workload import ignored_keys, load_workload
 
@@ -53,6 +57,8 @@ def run_workload(attempt: Attempt, rank: int, device: torch.device, monitor: Mon
     for module in (training.runner, *training.runner.children()):  # DDP may be around the wrapper
         if note := vars(module).get("memory_note"):
             monitor.note(note)
+    training.batches.on_batch = _feeder(training, monitor, run.manifest.tries_largest_batch)
+    after_own_backward(training.runner, monitor.began_waiting)
     take_step, extra_state = _stepper(training, monitor)
     if spec.memory.detail:
         from orchestrator.memory.attribution import attach
@@ -80,6 +86,27 @@ def run_workload(attempt: Attempt, rank: int, device: torch.device, monitor: Mon
     if spec.world_size > 1:
         dist.barrier()
     return "done" if finished else "suspended"
+
+
+def _feeder(training: Training, monitor: Monitor, tries_largest: bool) -> Callable[[Batch], Batch]:
+    """Tells the monitor of each batch. A trial's last step gets the largest in the data."""
+    spec, largest = training.spec, []
+    if tries_largest and not callable(getattr(training.workload, "example", None)):
+        randomness.seed(spec.seed)  # ranks that work on the same examples must find the same batch
+
+        found = read_ahead(
+            shares_of(training.workload.batches, spec.batch_per_rank, spec.data_ranks), spec, copied
+        )
+        monitor.note(found.note)
+        largest += [] if found.is_even else [tuple(found.largest)]
+
+    def feed(batch: Batch) -> Batch:
+        if largest and monitor.step == spec.steps:
+            batch = largest.pop()
+        monitor.batches.add(form_of(batch))
+        return batch
+
+    return feed
 
 
 class _SubmissionStopped(Exception):

@@ -35,7 +35,7 @@ def input_bound(result: Result, records: AttemptRecords) -> Finding | None:
 
 def straggler(result: Result, records: AttemptRecords) -> Finding | None:
     ranks, spec = _timed(records), records.attempt.spec
-    in_stage = spec.world_size // 1
+    in_stage = spec.world_size // spec.parallel.pipeline
     for phase in _phases_in_order(spec, ranks):
         for first in range(0, len(ranks), in_stage):  # a pipeline's stages differ by design
             peers = ranks[first : first + in_stage]
