@@ -65,6 +65,7 @@ def _spec(composed: Composed, script: tuple[str, ...], purpose: Purpose, faults:
     given = {line.lstrip("+~").partition("=")[0] for line in composed.overrides}
     config = _with_script(composed, script)
     given = {key for key in given if key.partition(".")[0] in config}
+    given -= set(arguments.REFERENCE.findall(" ".join(script))) & arguments.added_keys().keys()
     spec = schema.load_leniently(Spec, config, "", found)
     flat = schema.flatten(schema.dump(spec))
     spec = spec.changed(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import nn
@@ -27,7 +27,7 @@ class Sharing:
         # DDP cannot have a second forward before the first one's backward.
         if spec.data_ranks == 1 or spec.mode == "inference" or spec.parallel.pipeline > 1:
             return model
-        return DistributedDataParallel(
+        wrapped = DistributedDataParallel(
             model,
             device_ids=[self.device] if self.device.type == "cuda" else None,
             process_group=self.mesh.data.handle,
@@ -35,7 +35,22 @@ class Sharing:
             gradient_as_bucket_view=spec.parallel.gradient_as_bucket_view,
             find_unused_parameters=spec.parallel.find_unused_parameters,
         )
+        wrapped.logger = cast(Any, _WithoutTimings(wrapped.logger))
+        return wrapped
 
     def optimizer(self, cls: Any, parameters: list[nn.Parameter], **arguments: Any) -> torch.optim.Optimizer:
         optimizer: torch.optim.Optimizer = cls(parameters, **arguments)
         return optimizer
+
+
+class _WithoutTimings:
+    """DDP's logger waits for the card in its first ten steps and in every hundredth, to time them."""
+
+    def __init__(self, logger: object) -> None:
+        self._logger = logger
+
+    def set_runtime_stats_and_log(self) -> None:
+        pass
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._logger, name)

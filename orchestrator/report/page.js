@@ -148,7 +148,8 @@
       x: run.rankPeaks.map(([rank]) => rank), y: run.rankPeaks.map(([, peak]) => scaled(peak)),
       hovertemplate: `${run.name}<br>rank %{x}: ${size("y")}<extra></extra>`,
     }));
-    return plot(byId("ranks"), traces, { xaxis: { title: { text: "rank" }, rangemode: "normal", tickformat: "d" } });
+    const dtick = Math.ceil(Math.max(1, ...traces.map((each) => each.x.length)) / 16);
+    return plot(byId("ranks"), traces, { xaxis: { title: { text: "rank" }, rangemode: "normal", tickformat: "d", dtick } });
   }
 
   function attribution(section) {

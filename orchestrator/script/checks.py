@@ -54,13 +54,13 @@ def script_faults(spec: Spec, purpose: str, given: Collection[str]) -> Iterator[
             spec.script[0],
             "fit cannot change its batch; give it an argument such as --batch '${batch_per_rank}'",
         )
-    if purpose not in ("fit", "size") and "batch_per_rank" in used and spec.batch_size % spec.world_size:
-        below = spec.batch_per_rank * spec.world_size
-        nearest = " or ".join(str(size) for size in (below, below + spec.world_size) if size)
+    if purpose not in ("fit", "size") and "batch_per_rank" in used and spec.batch_size % spec.data_ranks:
+        below = spec.batch_per_rank * spec.data_ranks
+        nearest = " or ".join(str(size) for size in (below, below + spec.data_ranks) if size)
         yield Fault(
             "batch_size",
             spec.batch_size,
-            f"${{batch_per_rank}} needs it to divide evenly over {spec.world_size} ranks; use {nearest}",
+            f"${{batch_per_rank}} needs it to divide evenly over {spec.data_ranks} ranks; use {nearest}",
         )
     yield from _unused(spec, given, used)
 

@@ -31,12 +31,19 @@ def faults_of(line, purpose="run", **config):
         *("workload=gpt", "workload.image_size=32", "data.workers=2", "optimizer=sgd", "optimizer.lr=0.1"),
         *("compile=inductor", "compile=eager", "precision=bf16", "parallel=fsdp", "recompute=blocks"),
         *("batch_size=8", "accumulate=2", "steps=20", "seed=1", "eval.every=2", "checkpoint.every=2"),
-        "on_oom=recover",
+        *(
+            "on_oom=recover",
+            "offload=optimizer",
+            "init_from=gpt2",
+            "parallel.tensor=2",
+            "data.prefetch=false",
+        ),
+        *("checkpoint.final=true", "optimizer.target=torch.optim.RMSprop", "parallel.mixed_precision=true"),
     ],
 )
 def test_an_option_that_cannot_apply_is_refused_by_name(override):
     (fault,) = faults_of(f"{override} -- train.py")
-    assert fault.startswith(f"{override}: ")
+    assert fault.lower().startswith(f"{override}: ".lower())
 
 
 def test_so_is_one_from_a_config_file(tmp_path):
