@@ -241,11 +241,9 @@ def _prediction(run: Run, result: Result) -> Prediction | None:
     predicted = schema.load_leniently(Prediction, plan, "", [])
     if result.status != "ok" or not (result.peak_bytes and predicted.allocated_bytes):
         return predicted
-    if predicted.step_seconds and result.step_seconds:
-        predicted = dataclasses.replace(
-            predicted, step_error=predicted.step_seconds / result.step_seconds - 1
-        )
-    return dataclasses.replace(predicted, error=predicted.allocated_bytes / result.peak_bytes - 1)
+    error, seconds = predicted.allocated_bytes / result.peak_bytes - 1, predicted.step_seconds
+    step_error = seconds / result.step_seconds - 1 if seconds and result.step_seconds else None
+    return dataclasses.replace(predicted, error=error, step_error=step_error)
 
 
 def _most(items: Iterable[object], name: str) -> Any:

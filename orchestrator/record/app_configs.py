@@ -130,8 +130,9 @@ def _without_secrets(content: bytes) -> bytes:
     for before, token in reversed(list(itertools.pairwise(tokens))):
         if isinstance(token, yaml.ScalarEvent) and token.start_mark and token.end_mark:
             start, end = token.start_mark.index, token.end_mark.index
-            is_value = isinstance(before, yaml.ScalarEvent) and ":" in text[before.end_mark.index : start]
-            pair = {before.value if is_value else "": token.value}
+            key = before.value if isinstance(before, yaml.ScalarEvent) else ""
+            is_value = before.end_mark and ":" in text[before.end_mark.index : start]
+            pair = {key if is_value else "": token.value}
             if secrets.mask(pair) != pair:
                 anchor, ending = (
                     f"&{token.anchor} " * bool(token.anchor),

@@ -31,7 +31,7 @@ def follow(attempt: Attempt, monitor: Monitor) -> None:
             run = init(*args, **kwargs)
             with contextlib.suppress(Exception):  # whichever wandb the ranks have, the script goes on
                 if os.getpid() == pid and not run.disabled:
-                    place = {
+                    place: dict[str, Any] = {
                         name: getattr(run, name) or None for name in ("id", "entity", "project", "group")
                     }
                     monitor.log.write(ScriptWandb(**place))

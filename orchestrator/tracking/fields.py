@@ -68,7 +68,10 @@ def config(run: Run, result: Result | None = None) -> dict[str, Any]:
         if not key.startswith("wandb.")
     }
     known = result or Result()
-    later = {"script_config": known.config.get("script_config"), "output_dir": known.output_dir}
+    later: dict[str, Any] = {
+        "script_config": known.config.get("script_config"),
+        "output_dir": known.output_dir,
+    }
     later |= {"git_commit": known.git_commit, "git_dirty": known.git_dirty}
     return (
         values

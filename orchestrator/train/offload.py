@@ -128,7 +128,7 @@ class Activations:
 def with_state_on_host(cls: Any) -> type[torch.optim.Optimizer]:
     """The same optimizer, which steps through its parameters in buckets and has only their state on the device."""
 
-    class Offloaded(cls):  # type: ignore[valid-type, misc]
+    class Offloaded(cls):
         keeps_state_on_host = True
         param_groups: list[dict[str, Any]]
 

@@ -21,7 +21,7 @@ WIDE = 8 * 256 * 512 * 4  # one block's wide activation
 TWO_RANKS = {"launcher__ranks_per_node": 2, "batch_size": 16}
 COMPILE = {"compile__name": "aot_eager", "compile__backend": "aot_eager"}
 MODES = {
-    "eager": {"steps": 9},
+    "eager": {"steps": 9, "checkpoint__final": False},
     "ddp": TWO_RANKS | {"accumulate": 2, "eval__every": 4},
     "bucket_view": TWO_RANKS | {"parallel__gradient_as_bucket_view": True},
     "zero": TWO_RANKS | {"parallel": "zero"},
