@@ -74,7 +74,7 @@ class _Search:
         sizes = BatchSearch(
             first, most, predicted, plan.example_bytes, predicted_peak=peak, has_fragments=on_card
         )
-        return cls(cell, unit, sizes, is_even=cell.spec.job.uses_our_loop, notes=plan.notes)
+        return cls(cell, unit, sizes, is_even=cell.spec.job.uses_our_loop, notes=[plan.read_ahead or ""])
 
     def next_size(self) -> int | None:
         return None if self.stopped_by else self.sizes.next_size()

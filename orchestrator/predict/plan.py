@@ -81,6 +81,9 @@ class Plan:
     broad_kinds: dict[str, int] = field(default_factory=dict)
     """`allocated_bytes` by the kinds of a run's `attribution`, so that the two can be set side by side."""
 
+    read_ahead: str | None = None
+    """How far it looked through the data for the largest batch."""
+
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
 

@@ -14,6 +14,7 @@ from orchestrator.predict.candidates import Candidate, Candidates
 from orchestrator.predict.fixes import find_fixes, script_fixes
 from orchestrator.predict.plan import Plan
 from orchestrator.predict.replay import DeviceMemory, Replay
+from orchestrator.record.fits import READ_AHEAD
 from orchestrator.script import arguments
 from orchestrator.spec import Spec
 from orchestrator.tracing.engines import Tracing
@@ -121,6 +122,7 @@ def _describe(candidate: Candidate, extra_flops_ratio: float, tracing: Tracing) 
         ],
         step_seconds=candidate.seconds if candidate.spec.device == "cuda" else None,
         engine=replay.trace.engine,
+        read_ahead=next((note for note in notes if note.startswith(READ_AHEAD)), replay.trace.even_batches),
         ranks=[
             {
                 "rank": each.trace.rank,

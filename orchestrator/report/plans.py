@@ -29,7 +29,7 @@ def show_plans(
         if with_verdict:
             show_verdict(console, plans[0])
         _show_in_full(console, plans[0])
-    if notes := dict.fromkeys(note for plan in plans for note in plan.notes):
+    if notes := dict.fromkeys(note for plan in plans for note in (*plan.notes, plan.read_ahead) if note):
         console.print()
         _print(console, (Text(f"note: {printable(note)}") for note in notes))
 

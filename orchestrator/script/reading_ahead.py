@@ -24,9 +24,11 @@ _STEP = STEPS_FOR_THE_LARGEST - 2
 
 
 class LargestBatch:
-    def __init__(self, spec: Spec, patches: Patches, note: Callable[[str], None]) -> None:
+    def __init__(
+        self, spec: Spec, patches: Patches, note: Callable[[str], None], says_even: bool = True
+    ) -> None:
         self.found: Lookout | None = None
-        self._spec, self._note = spec, note
+        self._spec, self._note, self._says_even = spec, note, says_even
         self._loaders = weakref.WeakKeyDictionary[Any, DataLoader[Any]]()
         self._loader: DataLoader[Any] | None = None
         self._steps_done = self._fetched = self._fetched_before = 0
@@ -38,9 +40,10 @@ class LargestBatch:
         """The loader that gave the first step its last batch is the one that trains."""
         if step == 1 and (loader := self._loader) is not None:
             found = read_ahead([lambda: DataLoader.__iter__(_unsharded(loader))], self._spec)
-            self._note(found.note)
             if found.is_even:
                 found.largest = None
+            if self._says_even or not found.is_even:
+                self._note(found.note)
             self._loader, self.found = loader, found
         self._steps_done, self._fetched_before, self._fetched = step, self._fetched, 0
 

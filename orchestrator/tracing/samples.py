@@ -61,7 +61,8 @@ class Samples:
         self, source: Callable[..., Any], example: Callable[[int], Batch] | None, spec: Spec
     ) -> None:
         self._source, self._spec = source, spec
-        self._notes: dict[int | None, str] = {}
+        self._notes: dict[int, str] = {}
+        self.even_batches: str | None = None
         self._whole: dict[int, Sample] = {}
         self.is_regular = True
         """Whether every batch has the same shapes, in proportion to its size."""
@@ -84,12 +85,12 @@ class Samples:
         )
 
         if self.is_regular and found.count:
-            self._notes[None] = found.note
+            self.even_batches = found.note
 
-    def note(self, size: int) -> str | None:
+    def note(self, size: int) -> str:
         """How far it has looked for the largest batch of that size."""
         blind = "The batches have no fixed shapes. The plan holds for the largest of the first few."
-        return self._notes.get(None) if self.is_regular else self._notes.get(size, blind)
+        return self._notes.get(size, blind)
 
     def at(self, size: int) -> Sample:
         """A batch of `size`. Small tensors of whole numbers keep their values; the others are hollow."""

@@ -40,9 +40,8 @@ class ScriptSource:
                 )
             finally:
                 processes.end_descendants()
-        self._even_batches = self._even_batches or traces[0].even_batches
-        if self._even_batches:
-            traces[0].note(self._even_batches)
+        for trace in traces:
+            trace.even_batches = self._even_batches = self._even_batches or trace.even_batches
         return traces
 
     def _run_ranks(self, spec: Spec, folder: Path) -> list[Trace]:

@@ -73,7 +73,7 @@ def trace(
                 patches.after_import("transformers.modeling_utils", lambda _: tracer.trace.note(_HUB_KERNELS))
             for name in ("spawn", "start_processes"):
                 patches.wrap(torch.multiprocessing, name, _refused)
-            largest = LargestBatch(spec, patches, tracer.trace.note)
+            largest = LargestBatch(spec, patches, tracer.trace.note, says_even=False)
             phases = _Phases(tracer, steps, largest, lambda: answer(_checked(tracer.finish(), spec)))
             phases.finder.inference = spec.mode == "inference"
             with Hooks(phases.finder):

@@ -59,7 +59,7 @@ class Trace:
     engine: Engine = "hollow"
     host_bytes: int | None = None
     even_batches: str | None = None
-    """The note of a script's trace that read ahead, and found all batches alike."""
+    """How far it read ahead, if all batches were alike. Where they were not, a note says that."""
     notes: list[str] = field(default_factory=list)
 
     @property

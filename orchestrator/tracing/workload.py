@@ -91,8 +91,9 @@ class WorkloadSource(abc.ABC):
             (spec.precision.tf32, spec.precision.tf32),
         )
         self._forget_model()
-        if note := self.samples.note(spec.batch_per_rank):
-            trace.note(note)
+        trace.even_batches = self.samples.even_batches
+        if not self.samples.is_regular:
+            trace.note(self.samples.note(spec.batch_per_rank))
         return trace
 
     def model_and_batch(self, spec: Spec) -> tuple[nn.Module, Any, Callable[[Any], torch.Tensor]]:
