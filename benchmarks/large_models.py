@@ -22,29 +22,35 @@ _QUIET = ("wandb.mode=disabled", "baseline=false")
 _DOCS = Path(__file__).parents[1] / "docs"
 _SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SAVE = """
-import transformers
+import torch, transformers
 sizes = dict(hidden_size=2048, intermediate_size=5632, num_hidden_layers=20, num_key_value_heads=4)
-transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes)).save_pretrained("model")
+with torch.device("meta"):
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))
+for weight in model.to_empty(device="cpu").parameters():
+    weight.detach().fill_(0.01)
+model.save_pretrained("model")
 """
+
+
+def setup_peak(job: str) -> int:
+    keys = "workload.seq_len=8 batch_size=4 steps=1 mode=inference parallel=fsdp launcher.ranks_per_node=4"
+    logs = Path(orchestrator.run(*job.split(), *keys.split(), *_QUIET).dir).glob("*/rank?.jsonl")
+    events = (json.loads(line) for log in logs for line in log.read_text().splitlines())
+    return max(each["host_peak_bytes"] for each in events if each["event"] == "steps" and each["step"] == 0)
 
 
 def loading() -> None:
     cost([sys.executable, "-c", _SAVE])
     whole = sum(file.stat().st_size for file in Path("model").glob("*.safetensors"))
-    imported = cost([sys.executable, "-c", "import torch"])[1]
-    job = "workload=hf workload.name=model workload.pretrained=true workload.seq_len=8 batch_size=4 steps=1"
-    run = orchestrator.run(
-        *job.split(), "mode=inference", "parallel=fsdp", "launcher.ranks_per_node=4", *_QUIET
-    )
-    events = (
-        json.loads(line)
-        for log in Path(run.dir).glob("*/rank?.jsonl")
-        for line in log.read_text().splitlines()
-    )
-    peak = max(each["host_peak_bytes"] for each in events if each["event"] == "steps" and each["step"] == 0)
-    beyond = (peak - imported - whole / 4) / whole
+    imported = setup_peak("workload=gpt")
+    peak = setup_peak("workload=hf workload.name=model workload.pretrained=true")
+    detail = f"{peak / 1e9:.2f} GB for a model of {whole / 1e9:.2f}, and {imported / 1e9:.2f} for a tiny one"
     report(
-        "a rank's host peak beyond its shard, over the model", beyond, 0.25, detail=f"{whole / 1e9:.1f} GB"
+        "a rank's host peak beyond its shard, over the model",
+        (peak - imported) / whole - 0.25,
+        0.25,
+        "",
+        detail,
     )
 
 
@@ -76,7 +82,7 @@ def tuning() -> None:
 
     Path("manual.txt").write_text("\n".join(page.read_text() for page in sorted(_DOCS.glob("*.md"))))
     job = f"workload=hf workload.name={_SMOL} workload.pretrained=true workload.seq_len=64 data=text"
-    job += " data.path=manual.txt batch_size=2 steps=10 eval.every=10 eval.batches=1 parallel=fsdp"
+    job += " data.path=manual.txt batch_size=2 steps=6 eval.every=6 eval.batches=1 parallel=fsdp"
     for name, keys, loader in (
         ("full", ["optimizer.lr=5e-5"], transformers.AutoModelForCausalLM),
         ("lora", ["optimizer.lr=1e-3", "workload.lora=8"], peft.AutoPeftModelForCausalLM),

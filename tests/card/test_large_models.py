@@ -74,10 +74,14 @@ def test_a_plan_covers_each_stage_and_names_the_worst(site):
 
 
 def test_what_size_answers_is_what_a_plan_of_its_overrides_gives(site):
-    job = (*GPT, "workload.layers=1", "batch_size=4", "memory.limit=200MiB")
+    fixed = ("recompute=none", "offload=none", "workload.loss_chunks=1", "parallel.pipeline=1")
+    job = (*GPT, *fixed, "batch_size=4", "memory.limit=400MiB")
     layouts = site("size", *job, "--max-gpus", "2", "--json").json["layouts"]
     assert [(each["gpus"], each["verdict"]) for each in layouts] == [(1, "fits"), (2, "fits")]
-    assert "accumulate=4" in layouts[0]["overrides"]
+    assert [each["overrides"][3:] for each in layouts] == [
+        ["accumulate=2"],
+        ["parallel.gradient_as_bucket_view=true"],
+    ]
     (plan,) = site("plan", *job, *layouts[1]["overrides"], "--json").json["plans"]
     assert plan["device_bytes"] == layouts[1]["device_bytes"]
     assert plan["step_seconds"] == pytest.approx(layouts[1]["step_seconds"])
