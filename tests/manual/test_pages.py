@@ -61,6 +61,7 @@ def test_the_readme_names_every_page():
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
 
 
+@pytest.mark.slow
 def test_the_readmes_commands_run(site):
     shutil.copy(ROOT / "examples/train_ddp.py", site.folder / "train.py")
     set_up = dict.fromkeys(("pip install", "make run", "make test"), ":")
