@@ -110,9 +110,9 @@ def _show_group(
             column("steady", lambda run: format_bytes(run.steady_peak_bytes), spare=4),
             column("resident", lambda run: format_bytes(run.resident_bytes), spare=8),
             column("reserved", lambda run: format_bytes(run.reserved_peak_bytes), spare=5),
-            column("worst", _worst, left=True, spare=6),
+            column("worst", _worst, left=True, spare=7),
             column("step", lambda run: format_seconds(run.step_seconds)),
-            column(versus, lambda run: _ratio(run, "step_time_ratio"), spare=7),
+            column(versus, lambda run: _ratio(run, "step_time_ratio"), spare=6),
             column("ex/s", lambda run: format_rate(run.examples_per_second), spare=2),
             column("tok/s", lambda run: format_rate(run.tokens_per_second), spare=1),
             column("loss", lambda run: format_loss(run.final_loss), spare=1),
@@ -216,7 +216,8 @@ def _loss(run: Result) -> list[str]:
     )
     if is_noise or run.first_loss is None or run.final_loss is None:
         return []
-    return [f"{run.id}: loss {run.first_loss:.4g} at step 1, {run.final_loss:.4g} at step {run.steps_done}."]
+    line = f"{run.id}: loss {run.first_loss:.4g} at step 1, {run.final_loss:.4g} at step {run.steps_done}."
+    return [line if run.eval_loss is None else f"{line} The last evaluation gave {run.eval_loss:.4g}."]
 
 
 def _app(run: Result) -> list[str]:
