@@ -51,9 +51,8 @@ def test_commands_use_real_flags_and_keys(page, monkeypatch):
     faults = []
     for arguments in map(parse, commands(page, "sh")):
         if getattr(arguments, "overrides", None):
-            compose_all(
-                Invocation(tuple(arguments.overrides), arguments.multirun, arguments.config_dir), faults
-            )
+            is_sweep = arguments.multirun or arguments.command == "size"
+            compose_all(Invocation(tuple(arguments.overrides), is_sweep, arguments.config_dir), faults)
     assert faults == []
 
 
