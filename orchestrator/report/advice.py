@@ -10,7 +10,7 @@ from orchestrator.predict.plan import Plan
 from orchestrator.units import format_bytes
 
 _ACTIVATIONS = (
-    "activations",
+    "the batch, temporaries and activations",
     "take a smaller batch and accumulate gradients, or recompute blocks with torch.utils.checkpoint",
 )
 _STATE = (
