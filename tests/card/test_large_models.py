@@ -5,9 +5,13 @@ import sys
 
 import pytest
 
+from orchestrator.config.cell import Invocation
+from orchestrator.config.loading import load_cells
+from orchestrator.predict.client import Request, plan_each
 from orchestrator.units import MIB
 
 GPT = ("workload=gpt", "workload.layers=2", "workload.width=512", "workload.seq_len=1024", "gpu=h100_80gb")
+BUCKET_VIEWS = "parallel.gradient_as_bucket_view=true"
 STREAMS = """
 import json, torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -73,18 +77,28 @@ def test_a_plan_covers_each_stage_and_names_the_worst(site):
     assert "on rank 2, the worst" in outcome.stderr
 
 
-def test_what_size_answers_is_what_a_plan_of_its_overrides_gives(site):
-    fixed = ("recompute=none", "offload=none", "workload.loss_chunks=1", "parallel.pipeline=1")
-    job = (*GPT, *fixed, "batch_size=4", "memory.limit=400MiB")
+def test_size_answers_as_plans_of_every_layout_do(site):
+    fixed = (
+        "recompute=none",
+        "offload=none",
+        "workload.loss_chunks=1",
+        "parallel.pipeline=1",
+        "parallel.tensor=1",
+    )
+    job = (*GPT, *fixed, "batch_size=4", "memory.limit=330MiB")
     layouts = site("size", *job, "--max-gpus", "2", "--json").json["layouts"]
     assert [(each["gpus"], each["verdict"]) for each in layouts] == [(1, "fits"), (2, "fits")]
-    assert [each["overrides"][3:] for each in layouts] == [
-        ["accumulate=2"],
-        ["parallel.gradient_as_bucket_view=true"],
+
+    every = ("launcher.gpus_per_node=2", "parallel=ddp,zero,fsdp", "accumulate=1,2", BUCKET_VIEWS)
+    cells = [
+        load_cells(Invocation((*job, *keys), True), "plan")[0] for keys in (layouts[1]["overrides"], every)
     ]
-    (plan,) = site("plan", *job, *layouts[1]["overrides"], "--json").json["plans"]
-    assert plan["device_bytes"] == layouts[1]["device_bytes"]
-    assert plan["step_seconds"] == pytest.approx(layouts[1]["step_seconds"])
+    specs = [cell.spec for some in cells for cell in some]
+    pasted, *plans = plan_each(specs, Request(fixes=False, max_batch=False))
+    assert pasted.device_bytes == layouts[1]["device_bytes"]
+    assert plans[0].verdict != "fits"
+    fastest = min(plan.step_seconds for plan in plans if plan.verdict == "fits")
+    assert layouts[1]["step_seconds"] == pytest.approx(fastest)
 
 
 def test_size_says_what_is_too_large(site):
