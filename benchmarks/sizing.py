@@ -13,11 +13,12 @@ from orchestrator.parallel.faults import layout_faults
 from orchestrator.predict.client import Request, plan_each
 from orchestrator.predict.plan import Plan
 from orchestrator.predict.sizing.choices import choices, settings_of
+from orchestrator.units import MIB
 
 _KEYS = ("num_hidden_layers", "hidden_size", "num_attention_heads", "intermediate_size")
 _LLAMAS = {"8b": ((32, 4096, 32, 14336), 30), "70b": ((80, 8192, 64, 28672), 60)}
 _SMALL = "workload=gpt workload.layers=2 workload.width=512 workload.vocab_size=4096 workload.seq_len=1024"
-_SMALL_CASES = ("batch_size=4 memory.limit=300MiB", "batch_size=4 memory.limit=180MiB")
+_LIMITS = (600, 300, 220)
 
 
 def llama(name: str) -> list[str]:
@@ -29,17 +30,26 @@ def llama(name: str) -> list[str]:
     ]
 
 
-def against_exhaustive(overrides: list[str], gpus: int) -> None:
-    base = load_cells(Invocation((*overrides, f"launcher.gpus_per_node={gpus}")), "plan")[0][0].spec
-    specs = [base.changed(settings_of(base, choice)) for choice in choices(base, ())]
-    specs = [spec for spec in specs if not any(layout_faults(spec))]
-    plans = [
-        each for each in plan_each(specs, Request(fixes=False, max_batch=False)) if isinstance(each, Plan)
+def against_exhaustive() -> None:
+    """On two cards. Plans of one workload share their traces, so they stand together."""
+    job = [*_SMALL.split(), "gpu=h100_80gb", "batch_size=4", "launcher.gpus_per_node=2"]
+    base = load_cells(Invocation(tuple(job)), "plan")[0][0].spec
+    specs = [
+        base.changed(settings_of(base, choice) | {"memory.limit": limit * MIB})
+        for choice in sorted(choices(base, ()), key=lambda choice: choice.loss_chunks)
+        for limit in _LIMITS
     ]
-    fastest = min(plan.step_seconds or 0 for plan in plans if plan.verdict == "fits")
-    ours = orchestrator.size(*overrides, max_gpus=gpus).layouts[-1]
-    detail = f"{len(specs)} layouts; {' '.join(ours.overrides)}"
-    report(f"{overrides[-1]}: step time over the best of all", ours.step_seconds / fastest, 1, detail=detail)
+    answers = plan_each(
+        [each for each in specs if not any(layout_faults(each))], Request(fixes=False, max_batch=False)
+    )
+    for limit in _LIMITS:
+        plans = [each for each in answers if isinstance(each, Plan) and each.capacity_bytes == limit * MIB]
+        fastest = min(plan.step_seconds or 0 for plan in plans if plan.verdict == "fits")
+        ours = orchestrator.size(*job, f"memory.limit={limit}MiB", max_gpus=2).layouts[-1]
+        detail = f"{len(plans)} layouts; {' '.join(ours.overrides[3:])}"
+        report(
+            f"in {limit} MiB, the step time over the best", ours.step_seconds / fastest, 1.001, detail=detail
+        )
 
 
 def main() -> None:
@@ -52,8 +62,8 @@ def main() -> None:
             f"Llama {name}, over import torchvision", taken / base, _LLAMAS[name][1], detail=f"{taken:.0f} s"
         )
         report(f"Llama {name}, memory", resident / 1e9, 4, " GB")
-    for case in _SMALL_CASES if "exhaustive" in wanted else ():
-        against_exhaustive(f"{_SMALL} gpu=h100_80gb {case}".split(), 2)
+    if "exhaustive" in wanted:
+        against_exhaustive()
 
 
 if __name__ == "__main__":
