@@ -21,12 +21,22 @@ class Sharing:
 
     def __init__(self, spec: Spec, mesh: Mesh, device: torch.device) -> None:
         self.spec, self.mesh, self.device = spec, mesh, device
+        self.keeps_gradients = False
+        """Whether they are zeroed between steps, and not freed."""
 
     def wrap(self, model: nn.Module) -> nn.Module:
         spec = self.spec
         # DDP cannot have a second forward before the first one's backward.
         if spec.data_ranks == 1 or spec.mode == "inference" or spec.parallel.pipeline > 1:
             return model
+        # Gradients that are made anew would lie beside their buckets until the last micro-batch.
+        in_buckets = spec.parallel.gradient_as_bucket_view and not spec.parallel.find_unused_parameters
+        trained = [each for each in model.parameters() if each.requires_grad]
+        is_sparse = any(getattr(module, "sparse", False) for module in model.modules())
+        if in_buckets and spec.accumulate > 1 and not is_sparse:
+            self.keeps_gradients = True
+            for parameter in trained:
+                parameter.grad = torch.zeros_like(parameter)
         wrapped = DistributedDataParallel(
             model,
             device_ids=[self.device] if self.device.type == "cuda" else None,

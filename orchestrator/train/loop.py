@@ -48,7 +48,7 @@ def train_step(training: Training, observer: Observer, step: int) -> torch.Tenso
     spec, optimizer, scaler, layout = training.spec, training.optimizer, training.scaler, training.layout
     learns, stage = spec.mode == "train", layout.stage
     if optimizer:
-        optimizer.zero_grad()
+        optimizer.zero_grad(set_to_none=not layout.sharing.keeps_gradients)
     waiting = micro_batches(next(training.batches), spec.batch_per_rank, spec.accumulate)
     started = collections.deque[tuple[torch.Tensor, Batch]]()
     losses = []

@@ -16,6 +16,7 @@ CASES = [
     ("gpt", 2, f"{PIPELINE} recompute=blocks", 0.56),
     ("gpt", 2, f"{PIPELINE} compile=aot_eager", 0.56),
     ("gpt", 2, "offload=activations", 1),
+    ("gpt", 2, "parallel=zero accumulate=2 parallel.gradient_as_bucket_view=true", 1),
     ("gpt", 4, f"parallel=fsdp {TENSOR} offload=optimizer", 0.27),
     ("gpt", 4, f"parallel=fsdp {PIPELINE}", 0.28),
     ("gpt", 4, f"parallel=zero {PIPELINE}", 0.56),

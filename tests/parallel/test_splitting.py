@@ -60,6 +60,16 @@ def test_weights_that_are_made_later_are_those_of_the_same_seed():
     torch.testing.assert_close(made | {"table": empty.model.table}, dict(whole.state_dict()), atol=0, rtol=0)
 
 
+def test_bucket_views_keep_the_gradients_once_also_while_they_accumulate():
+    def peak(overrides):
+        spec = spec_of("gpt", 2, f"accumulate=2 workload.seq_len=128 eval.every=null {overrides}")
+        plan = Predictor().plan(spec, fixes=False, max_batch=False)
+        return plan.allocated_bytes, plan.kinds["parameters"]
+
+    (plain, weights), (in_buckets, _) = peak(""), peak("parallel.gradient_as_bucket_view=true")
+    assert plain - in_buckets == pytest.approx(weights, rel=0.05)
+
+
 def test_the_chunked_loss_cuts_what_the_head_and_the_loss_allocate():
     def beyond_resident(overrides):
         spec = spec_of("gpt", 1, f"workload.layers=1 workload.seq_len=512 eval.every=null {overrides}")
