@@ -186,11 +186,12 @@ class Monitor:
         _raise_maxima(self._phases, self.current_phase, reading.peak, reading.allocated)
         if reading.reserved_peak is not None:
             self._reserved_peak = max(self._reserved_peak or 0, reading.reserved_peak)
-        if self.probe:
-            self.probe.phase_ended(self.step, self.current_phase, reading)
         name = WAITING if self._is_waiting else self.current_phase
         self._is_waiting = False
         self._lap(None if name in _UNTIMED_PHASES else name)
+        if self.probe:
+            self.probe.phase_ended(self.step, self.current_phase, reading)
+            self._lap(None)  # its census is none of the step's work
 
     def _lap(self, name: str | None) -> None:
         """The time since the last lap goes to this phase."""

@@ -46,6 +46,3 @@ class CardClock(Clock):
         if is_current_stream_capturing():
             return None
         return value.detach().to(self._device).to("cpu", non_blocking=True)  # into pinned memory
-
-    def descheduled_seconds(self) -> float:
-        return 0.0  # a card that idles for its host is slow in earnest

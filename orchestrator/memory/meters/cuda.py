@@ -49,7 +49,7 @@ class CudaMeter:
         self._share_counters()
         # cudaMallocAsync has the counters, but no observers, history or snapshots.
         self._is_native = torch.cuda.get_allocator_backend() == "native"
-        self._graph_pools = _GraphPools()
+        self._graph_pools = _GraphPools(device.index)
         if self._is_native:
             torch._C._cuda_attach_out_of_memory_observer(self._observe_oom)  # type: ignore[attr-defined]
 
@@ -156,9 +156,10 @@ class CudaMeter:
 class _GraphPools:
     """A CUDA graph replays in a pool that the counter takes for free. Nothing else can use it, so it counts whole."""
 
-    def __init__(self) -> None:
-        self._idle = self._unsettled = 0
+    def __init__(self, index: int) -> None:
+        self._index, self._idle, self._unsettled = index, 0, 0
         self._signs: object = None
+        self._made: object = None
 
     def added_to(self, reading: Reading, stats: Stats) -> Reading:
         before = self._idle
@@ -169,9 +170,19 @@ class _GraphPools:
             pools = [each for each in torch.cuda.memory_snapshot() if any(each["segment_pool_id"])]
             self._idle = sum(each["total_size"] - each["allocated_size"] for each in pools)
             self._unsettled = self._unsettled - 1 if self._idle == before else _READINGS_TO_SETTLE
-        # While a graph is recorded, the counter's peak has its tensors already.
-        peak = reading.peak + before if self._idle == before else reading.allocated + self._idle
+        # While a graph is warmed up or recorded, the counter's peak has its tensors already.
+        made, self._made = self._made, self._graphs_made()
+        only_replayed = self._idle == before and made == self._made
+        peak = reading.peak + before if only_replayed else reading.allocated + self._idle
         return reading._replace(peak=max(reading.peak, min(peak, reading.reserved_peak or peak)))
+
+    def _graphs_made(self) -> object:
+        """Changes with each graph of Inductor's. A later one, as for an evaluation, may fit in the pool as it is."""
+        try:
+            manager = sys.modules[_CUDA_GRAPHS].get_manager(self._index, create_if_none_exists=False)
+            return len(manager.warmed_up_functions), repr(manager.graph_counter)
+        except (KeyError, AttributeError, AssertionError):  # it has made none, or none in this thread
+            return None
 
 
 def _peak(stats: Stats, counter: str) -> int:
