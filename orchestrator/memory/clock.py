@@ -2,11 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import time
+import weakref
 from typing import Any, SupportsFloat
 
 
 class Clock:
+    def __init__(self) -> None:
+        self._schedule: int | None = None
+        with contextlib.suppress(OSError):
+            self._schedule = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
+            weakref.finalize(self, os.close, self._schedule)
+
     def mark(self) -> Any:
         """The moment at which all the work that was asked for so far is done."""
         return time.perf_counter()
@@ -23,9 +32,8 @@ class Clock:
         return value
 
     def descheduled_seconds(self) -> float:
-        """So far, in which this thread could have computed, and other processes had the cores."""
+        """So far, in which the thread that trains could have computed, and other processes had the cores."""
         try:
-            with open("/proc/thread-self/schedstat", "rb", buffering=0) as file:
-                return int(file.read(128).split()[1]) / 1e9
+            return int(os.pread(self._schedule, 128, 0).split()[1]) / 1e9 if self._schedule else 0.0
         except (OSError, LookupError, ValueError):
             return 0.0

@@ -54,6 +54,7 @@ class _Window:
     seconds: list[dict[str, float]] = field(default_factory=list)
     """Each step's phases. On a card they fill in later."""
     counts: dict[str, float] = field(default_factory=dict)
+    descheduled: dict[str, float] = field(default_factory=dict)
     cold: bool = False
     resident: int | None = None
     loss: SupportsFloat | None = None
@@ -82,7 +83,8 @@ class Monitor:
         self._due = deque[tuple[Any, Callable[[bool], None]]]()
         """What to do once each mark has passed, or is given up on."""
         self._seconds: dict[str, float] = {}
-        self._descheduled, self._is_waiting = self._clock.descheduled_seconds(), False
+        self._descheduled: dict[str, float] = {}
+        self._descheduled_so_far, self._is_waiting = self._clock.descheduled_seconds(), False
         self._eval_loss: SupportsFloat | None = None
         self._logged: dict[str, float] = {}
         self._logged_after = 0
@@ -136,8 +138,9 @@ class Monitor:
         window.resident = max(window.resident or 0, self._reading.allocated)
         window.steps += 1
         window.seconds.append(self._seconds)
-        for name, count in self.batches.take_counts().items():
-            window.counts[name] = window.counts.get(name, 0) + count
+        _add(window.counts, self.batches.take_counts())
+        _add(window.descheduled, self._descheduled)
+        self._descheduled = {}
         self._seconds = {}
         self.beat.step_done(self.step, self._reading.allocated, self._reading.peak)
         is_due = self.step % self._stride == 0 or now - self._recorded >= 2 * RECORD_SECONDS
@@ -201,6 +204,9 @@ class Monitor:
             if name and has_passed:
                 seconds[name] = seconds.get(name, 0.0) + self._clock.seconds(start, end)
 
+        before, self._descheduled_so_far = self._descheduled_so_far, self._clock.descheduled_seconds()
+        if name and self._descheduled_so_far > before:
+            _add(self._descheduled, {name: self._descheduled_so_far - before})
         self._mark = end
         self._due.append((end, add))
         self._settle()
@@ -226,8 +232,6 @@ class Monitor:
         logged, self._logged = self._logged, {}
         own, children = host.of_process(), host.HostMemory(*self.beat.children())
         host_bytes = own.resident + children.resident
-        before, self._descheduled = self._descheduled, self._clock.descheduled_seconds()
-        window.counts["descheduled_seconds"] = self._descheduled - before
         record = kind(
             time=time.time(),
             step=window.step,
@@ -240,9 +244,8 @@ class Monitor:
             host_bytes=host_bytes,
             host_file_bytes=own.of_files + children.of_files,
             host_peak_bytes=max(host_bytes, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024),
-            means={
-                name: total / window.steps for name, total in window.counts.items() if total and window.steps
-            },
+            descheduled_seconds={name: total / window.steps for name, total in window.descheduled.items()},
+            means={name: total / window.steps for name, total in window.counts.items() if total},
             loader_workers=self.batches.loader_workers,
             card=self.beat.card_load(),
             logged=logged,
@@ -272,6 +275,11 @@ class Monitor:
             # A power of two, so that ranks record at the same steps even where their clocks disagree.
             self._stride = 2 ** max(0, round(math.log2(RECORD_SECONDS / max(record.step_seconds, 1e-6))))
         self.log.write(record)
+
+
+def _add(totals: dict[str, float], more: dict[str, float]) -> None:
+    for name, value in more.items():
+        totals[name] = totals.get(name, 0) + value
 
 
 def _raise_maxima(phases: dict[str, list[int]], name: str, peak: int, end: int) -> None:

@@ -70,8 +70,10 @@ class Steps(TypedEvent):
     eval_loss: float | None = None
     phase_seconds: dict[str, float] = field(default_factory=dict)
     """The parts of `step_seconds`."""
+    descheduled_seconds: dict[str, float] = field(default_factory=dict)
+    """Of each phase: the time in which the rank had lost its core to other processes."""
     means: dict[str, float] = field(default_factory=dict)
-    """A step's `examples`, `tokens`, `loader_seconds` and `descheduled_seconds`, where there were any."""
+    """A step's `examples`, `tokens` and `loader_seconds`, where there were any."""
     loader_workers: int | None = None
     card: dict[str, float] = field(default_factory=dict)
     """The whole card's load, from NVML."""

@@ -7,7 +7,7 @@ from orchestrator.record.events import Event
 WAITING = "all_reduce"
 """In `phase_seconds`, the end of a backward pass, in which DDP waits for the other ranks."""
 
-_MOST_NAMES = 80
+_MOST_NAMES = 160
 
 
 class Pace:
@@ -21,6 +21,8 @@ class Pace:
     def add(self, event: Event) -> None:
         steps, phases = int(event["steps"]), event.get("phase_seconds") or {}
         values = {name: float(value) for name, value in ((event.get("means") or {}) | phases).items()}
+        lost = event.get("descheduled_seconds") or {}
+        values |= {f"own {name}": max(0.0, values[name] - float(lost.get(name, 0))) for name in phases}
         if not (steps and phases):
             return
         for name, value in values.items():
@@ -40,6 +42,10 @@ class Pace:
         """The mean without the highest record, so that one stall says nothing. A median would miss bursts."""
         value, steps = self._highest.get(name, (0.0, 0))
         return max(0.0, self._totals.get(name, 0.0) - value * steps) / max(self.steps - steps, 1)
+
+    def own(self, phase: str) -> float:
+        """A phase's usual seconds, less those without a core. On a crowded host, those would make any phase slow."""
+        return self.usual(f"own {phase}")
 
     @property
     def step_seconds(self) -> float:

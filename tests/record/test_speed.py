@@ -37,7 +37,7 @@ def train(tmp_path, monkeypatch):
                 for phase, seconds in HEALTHY.items():
                     rank.monitor.began_waiting() if phase == "all_reduce" else rank.monitor.phase(phase)
                     clock.now += seconds + extra.get(phase, 0)
-                clock.lost += extra.get("lost", 0)
+                    clock.lost += extra.get(phase, 0) * (phase in extra.get("lost", ()))
                 rank.monitor.end_step(1.0)
             rank.finish()
         run.latest().end()
@@ -72,5 +72,10 @@ def test_the_slow_rank_is_named_and_not_those_that_wait_for_it(train, ranks, slo
 
 def test_one_stall_is_no_finding_and_nor_is_a_rank_that_lost_its_core(train):
     assert train(lambda rank, step: {"data": 30 * (step == 9)}).findings == ()
-    crowded = {"forward": 0.03, "backward": 0.06, "lost": 0.09}
+    crowded = {"forward": 0.03, "backward": 0.06, "lost": ("forward", "backward")}
     assert train(lambda rank, step: crowded if rank else {"all_reduce": 0.09}).findings == ()
+
+
+def test_slow_data_is_found_on_a_crowded_host_too(train):
+    (found,) = train(lambda rank, step: {"data": 0.05, "forward": 0.1, "lost": ("forward",)}).findings
+    assert found.kind == "input_bound"

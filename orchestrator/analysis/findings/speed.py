@@ -19,12 +19,13 @@ _LEAST_FACTOR = 1.5
 
 def input_bound(result: Result, records: AttemptRecords) -> Finding | None:
     """Judged by the median rank. One rank's slow data makes a straggler."""
-    ranks = sorted(_timed(records), key=lambda rank: rank.pace.usual("data"))
+    ranks = sorted(_timed(records), key=lambda rank: rank.pace.own("data"))
     if not ranks:
         return None
     pace = ranks[(len(ranks) - 1) // 2].pace
-    if not _matters(waited := pace.usual("data"), pace):
+    if not _matters(pace.own("data"), pace):
         return None
+    waited = pace.usual("data")
     share = waited / pace.step_seconds
     text = (
         f"{share:.0%} of a step, {format_seconds(waited)} of {format_seconds(pace.step_seconds)}, goes to "
@@ -39,11 +40,11 @@ def straggler(result: Result, records: AttemptRecords) -> Finding | None:
     for phase in _phases_in_order(spec, ranks):
         for first in range(0, len(ranks), in_stage):  # a pipeline's stages differ by design
             peers = ranks[first : first + in_stage]
-            usual = statistics.median_low(rank.pace.usual(phase) for rank in peers)
-            slowest = max(peers, key=lambda rank: rank.pace.usual(phase))
-            own = slowest.pace.usual(phase)
+            usual = statistics.median_low(rank.pace.own(phase) for rank in peers)
+            slowest = max(peers, key=lambda rank: rank.pace.own(phase))
+            own = slowest.pace.own(phase)
             if own >= _LEAST_FACTOR * usual and _matters(own - usual, slowest.pace):
-                return _straggler(slowest, phase, usual, peers)
+                return _straggler(slowest, phase, peers)
     return None
 
 
@@ -54,10 +55,8 @@ def _timed(records: AttemptRecords) -> list[RankRecords]:
 
 
 def _matters(seconds: float, pace: Pace) -> bool:
-    """On a crowded host, a rank that lost its core is not slow. That time may all lie in this one phase."""
-    lost = pace.usual("descheduled_seconds")
-    least = max(_LEAST_SHARE * (pace.step_seconds - lost), _LEAST_SECONDS, _LEAST_IN_ALL / pace.steps)
-    return seconds - lost >= least
+    step = sum(map(pace.own, pace.phases))
+    return seconds >= max(_LEAST_SHARE * step, _LEAST_SECONDS, _LEAST_IN_ALL / pace.steps)
 
 
 def _phases_in_order(spec: Spec, ranks: Sequence[RankRecords]) -> list[str]:
@@ -71,7 +70,8 @@ def _phases_in_order(spec: Spec, ranks: Sequence[RankRecords]) -> list[str]:
     return ["optimizer", *order] if spec.job.uses_our_loop else [*order, "optimizer"]
 
 
-def _straggler(slow: RankRecords, phase: str, usual: float, peers: Sequence[RankRecords]) -> Finding:
+def _straggler(slow: RankRecords, phase: str, peers: Sequence[RankRecords]) -> Finding:
+    usual = statistics.median_low(rank.pace.usual(phase) for rank in peers)
     own, host = slow.pace.usual(phase), f" on {slow.start.host}" * bool(slow.start.host)
     share = (own - usual) / slow.pace.step_seconds
     tokens = statistics.median_low(rank.pace.mean("tokens") for rank in peers)

@@ -18,6 +18,7 @@ class CardClock(Clock):
     """While a script records a CUDA graph, nothing runs and no event may be asked, so the clock stands still."""
 
     def __init__(self, device: torch.device) -> None:
+        super().__init__()
         self._device, self._latest = device, Event(enable_timing=True)
 
     def mark(self) -> Event:
