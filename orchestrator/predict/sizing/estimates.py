@@ -20,6 +20,7 @@ _RECOMPUTED = {"none": (1.0, 0.0), "cheap": (0.5, 0.4), "blocks": (0.0, 1.0), "o
 _TENSOR_COLLECTIVES = 28  # of the usual activation, for a block's collectives and their copies
 _PROCESS_BYTES = 2**30
 _SPLIT_LAUNCHES = 1.3
+_CHUNK_SECONDS = 400e-6  # on the host
 
 
 class Estimate(NamedTuple):
@@ -130,14 +131,16 @@ class Estimator:
             casts = 0.0
         body, block = saved * in_flight / split, saved / self._blocks / choice.tensor
         inputs = 2 * whole.hidden * self._blocks * in_flight / split
-        kept = min(body, body * _RECOMPUTED[choice.recompute][0] + inputs + block)
+        kept = min(body, body * _RECOMPUTED[choice.recompute][0] + inputs)
         if choice.offload == "activations":
-            host, kept = kept + casts, min(kept, 2 * block)
+            host, kept = kept + casts, min(kept / 4, block)
         elif choice.recompute == "none":
             casts *= in_flight
         if choice.offload == "optimizer":
             host, state, update = state, 0.0, min(state + update, 2**30, (state + update) / 8)
-        passing = kept + casts + whole.head / choice.tensor / choice.loss_chunks
+        head = whole.head / choice.tensor
+        in_backward = block if choice.recompute != "none" else min(head, block)  # once the head's is freed
+        passing = kept + casts + max(head / choice.loss_chunks, 1.25 * in_backward)
         if choice.sharing == "fsdp":  # some blocks are whole, with their gradients
             passing += 3 * (whole.weights + whole.gradients) / (self._blocks + 2) / choice.tensor
         gradients = whole.gradients / of_weights
@@ -165,6 +168,7 @@ class Estimator:
         card += link("all_gather", whole.hidden, tensor, 1) * collectives
         host = whole.launches * (1 + again / 3) + bool(again) * self._blocks * SEGMENT_SECONDS
         host *= _SPLIT_LAUNCHES ** ((tensor > 1) + (choice.sharing == "fsdp")) / pipeline
+        host += _CHUNK_SECONDS * (choice.loss_chunks - 1)
         copies = 2 * offloaded / self._card.host_bandwidth
         card += copies / min(pipeline, slices) * (choice.offload == "activations")
         update = whole.optimizer / split / (1 if choice.sharing == "ddp" else shards)

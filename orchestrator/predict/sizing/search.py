@@ -86,7 +86,10 @@ class Search:
             fullness = max(1.0, device / on_card, host / on_host)
             if fullness < (_LAST_SLACK if is_spent else _SLACK) and seconds < fastest * _SLACK:
                 traces = choice.pipeline * (1 + (choice.recompute == "optimal"))
-                scores[choice] = seconds * fullness**_CAUTION * traces**_THRIFT, choice.distance(Choice())
+                scores[choice] = (
+                    seconds * fullness ** (_CAUTION / (1 + len(fitting))) * traces**_THRIFT,
+                    choice.distance(Choice()),
+                )
         ordered = sorted(scores, key=scores.__getitem__)
         # With no estimate of a script's memory, the search halves what is left.
         return ordered[len(ordered) // 2 if spec.script and traced else 0] if ordered else None
