@@ -79,7 +79,7 @@ def contents(folder):
 def test_a_run_resumes_under_a_cap_three_percent_over_its_own_peak(site, overrides):
     (site.folder / "models.py").write_text(MODELS)
     job = ("workload=custom", *overrides.split(), "launcher.ranks_per_node=1", "baseline=false")
-    first = site("run", *job, "steps=5", "checkpoint.every=3", "--json").run
+    first = site("run", *job, "steps=5", "checkpoint.every=3", "checkpoint.final=false", "--json").run
     run = site("resume", first["id"], f"memory.limit={int(1.03 * first['peak_bytes'])}", "--json").run
     assert (run["status"], run["attempts"][1]["from_step"]) == ("ok", 3), run["failure"]
     assert run["final_loss"] == first["final_loss"]
