@@ -10,6 +10,8 @@ from tests.harness import Site
 
 # Before any test imports torch: kernels take scratch for each thread, and workers share the cores.
 os.environ["OMP_NUM_THREADS"] = "1"
+# readline sets it in pytest, whose workers would then print narrower tables than a run without workers.
+os.environ.pop("COLUMNS", None)
 
 hypothesis.settings.register_profile("repeatable", derandomize=True, database=None, deadline=None)
 hypothesis.settings.load_profile("repeatable")

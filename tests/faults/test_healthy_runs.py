@@ -31,9 +31,10 @@ class Remembering:
 model = torch.nn.Linear(8, 1)
 optimizer = torch.optim.SGD(model.parameters())
 for batch in torch.utils.data.DataLoader(Remembering(), batch_size=2, num_workers=2):
-    model(batch).sum().backward()
-    optimizer.step()
+    loss = model(batch).sum()
     time.sleep(0.2)
+    loss.backward()
+    optimizer.step()
 """
 
 
