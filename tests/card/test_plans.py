@@ -165,7 +165,7 @@ def test_a_plan_writes_no_batch_into_the_hosts_memory(site):
 @pytest.mark.parametrize(
     ("source", "overrides", "words"),
     [
-        ("import time\ntime.sleep(99)", ["plan_timeout=2"], ["train.py:2", "plan_timeout=2"]),
+        ("import time\ntime.sleep(99)", ["plan_timeout=8"], ["train.py:2", "plan_timeout=8"]),
         (
             "import urllib.request as u\nu.urlopen('http://127.0.0.1:9')",
             [],

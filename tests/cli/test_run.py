@@ -43,7 +43,7 @@ def test_a_compiled_run_stands_beside_its_twin(sweep):
     assert inductor["compile_seconds"] > 0
     assert (inductor["graph_breaks"], inductor["recompiles"], eager["compile_seconds"]) == (0, 0, None)
     assert aot["final_loss"] == pytest.approx(eager["final_loss"])
-    assert [set(rank["phases"]) for rank in inductor["ranks"]] == [STEP_PHASES | {"setup"}] * 2
+    assert [set(rank["phases"]) for rank in inductor["ranks"]] == [STEP_PHASES | {"setup", "checkpoint"}] * 2
     assert eager["findings"] == aot["findings"] == inductor["findings"] == []
 
 

@@ -179,4 +179,5 @@ def test_a_saved_view_puts_the_baseline_on_the_memory_chart(bench):
     sections = json.loads(saved["spec"])["section"]["panelBankConfig"]["sections"]
     charts = [panel["config"]["metrics"] for section in sections for panel in section["panels"]]
     assert ["memory/worst/peak_bytes", "memory/baseline_peak_bytes"] in charts
-    assert all(set(chart) & set(bench.server.run(arm.id).summary) for chart in charts)
+    empty = [chart for chart in charts if not set(chart) & set(bench.server.run(arm.id).summary)]
+    assert empty == [chart for chart in charts if chart[0].startswith("gpu/")]  # this run had no card
