@@ -63,14 +63,11 @@ class Search:
             if found := self._trace(spec, choice, pending.pop(choice)):
                 traced.append(found)
                 pending = {each: its for each, its in pending.items() if not _is_dominated(each, found)}
-        smallest = sorted(rough, key=lambda each: (rough[each].device_bytes, rough[each].seconds))
-        for choice in smallest if must_trace else ():
-            if (
-                not traced
-                and self._is_possible(choice)
-                and (found := self._trace(spec, choice, rough[choice]))
-            ):
-                traced.append(found)
+        if must_trace and not traced:
+            smallest = sorted(rough, key=lambda each: (rough[each].device_bytes, rough[each].seconds))
+            for choice in filter(self._is_possible, smallest):
+                if found := self._trace(spec, choice, rough[choice]):
+                    return [found]
         return traced
 
     def _next(
