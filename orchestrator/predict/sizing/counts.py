@@ -33,10 +33,12 @@ def size(predictor: Predictor, spec: Spec, max_gpus: int | None, pinned: Collect
     counts = [each for each in _on_each_count(spec, max_gpus) if any(choices(each, pinned))]
     best: list[Traced] = []
     misses: list[Traced] = []
+    most = max_gpus or _MOST_GPUS
     for each in counts:
         if best and not max_gpus and each.world_size > _TIMES_THE_FEWEST * best[0].candidate.spec.world_size:
             break
         if not best and not max_gpus and _has_stopped_shrinking(misses):
+            most = misses[-1].candidate.spec.world_size
             break
         os.environ["WORLD_SIZE"] = str(each.world_size)
         traced = search.run(each, choices(each, pinned), must_trace=each is counts[-1] and not best)
@@ -44,11 +46,11 @@ def size(predictor: Predictor, spec: Spec, max_gpus: int | None, pinned: Collect
             best.append(min(working, key=lambda one: one.rank))
         elif traced:
             misses.append(min(traced, key=_needed))
-    if not (best or misses) and search.refusals:
-        raise next(iter(search.refusals.values()))
-    notes = list(_notes(spec, best)) if best else [_too_large(spec, misses, max_gpus)]
+    if not (best or misses) and search.failures:
+        raise next(iter(search.failures.values()))
+    notes = list(_notes(spec, best)) if best else [_too_large(spec, misses, most)]
     planned = {each.candidate.spec.world_size for each in (*best, *misses)}
-    notes += [f"Not planned on {n} card(s): {why}" for n, why in search.refusals.items() if n not in planned]
+    notes += [f"Not planned on {n} card(s): {why}" for n, why in search.failures.items() if n not in planned]
     return Sizing(list(map(_describe, best)), notes)
 
 
@@ -129,8 +131,8 @@ def _notes(spec: Spec, best: list[Traced]) -> Iterator[str]:
         yield "Host memory was not limited. With launcher=slurm, launcher.mem says what a node has."
 
 
-def _too_large(spec: Spec, misses: list[Traced], max_gpus: int | None) -> str:
-    start = f"Nothing fits on {f'up to {max_gpus}' if max_gpus else 'any number of'} {spec.gpu.name}"
+def _too_large(spec: Spec, misses: list[Traced], most: int) -> str:
+    start = f"Nothing fits on up to {most} {spec.gpu.name}"
     if not misses:
         return f"{start}: the batch and the degrees that were given divide over no such number of ranks."
     least = min(misses, key=lambda each: (each.candidate.verdict == "oom", _needed(each)))

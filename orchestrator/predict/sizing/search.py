@@ -11,6 +11,7 @@ from orchestrator.parallel.faults import layout_faults
 from orchestrator.predict.candidates import Candidate, Candidates
 from orchestrator.predict.sizing.choices import Choice, settings_of
 from orchestrator.predict.sizing.estimates import Estimate, room
+from orchestrator.predict.sizing.refusals import Refusals
 from orchestrator.spec import Spec
 
 # Effort is counted in operators and not in seconds, so that the answer does not depend on the machine.
@@ -45,13 +46,12 @@ class Search:
     def __init__(
         self, candidates: Candidates, estimate: Callable[[Spec, Choice], Estimate], node_bytes: int | None
     ) -> None:
-        self.refusals: dict[int, InputError] = {}
+        self.failures: dict[int, InputError] = {}
         """The first for each count."""
         self._candidates, self._estimate, self._node_bytes = candidates, estimate, node_bytes
         self._errors: dict[Choice, Estimate] = {}
         """What each traced layout came to, over its estimate."""
-        self._refused: set[tuple[int, ...]] = set()
-        """Degrees and chunks that the model cannot take."""
+        self._refusals = Refusals()
 
     def run(self, spec: Spec, choices: Iterable[Choice], must_trace: bool) -> list[Traced]:
         """All that was traced. With `must_trace` that is at least the smallest layout."""
@@ -65,7 +65,7 @@ class Search:
                 pending = {each: its for each, its in pending.items() if not _is_dominated(each, found)}
         if must_trace and not traced:
             smallest = sorted(rough, key=lambda each: (rough[each].device_bytes, rough[each].seconds))
-            for choice in filter(self._is_possible, smallest):
+            for choice in filter(self._refusals.allows, smallest):
                 if found := self._trace(spec, choice, rough[choice]):
                     return [found]
         return traced
@@ -78,7 +78,7 @@ class Search:
             return None
         on_card, on_host = room(spec), (self._node_bytes or 2**62) / (spec.launcher.ranks_per_node or 1)
         fastest, scores = min((each.candidate.seconds for each in fitting), default=float("inf")), {}
-        for choice in filter(self._is_possible, pending):
+        for choice in filter(self._refusals.allows, pending):
             device, host, seconds = self._corrected(choice, pending[choice])
             fullness = max(1.0, device / on_card, host / on_host)
             if fullness < (_LAST_SLACK if is_spent else _SLACK) and seconds < fastest * _SLACK:
@@ -105,9 +105,10 @@ class Search:
         try:
             candidate = self._candidates.run(spec)
         except InputError as error:
-            self.refusals.setdefault(spec.world_size, error)
-            self._learn_refusal(choice)
+            self.failures.setdefault(spec.world_size, error)
+            self._refusals.refuse(choice)
             return None
+        self._refusals.accept(choice)
         on_host = candidate.host_bytes or 0
         held = candidate.peak if candidate.verdict == "fits" else candidate.replay.reserved
         if choice.recompute != "optimal" or candidate.verdict != "fits":  # else it has filled the room
@@ -121,22 +122,6 @@ class Search:
         on_node = on_host * (spec.launcher.ranks_per_node or 1)
         return Traced(choice, settings, candidate, on_node <= (self._node_bytes or on_node))
 
-    def _learn_refusal(self, choice: Choice) -> None:
-        """Blame the one of its splits that has not yet worked, or else all of them together."""
-        splits = _splits(choice)
-        new = tuple(
-            1 if any(_splits(each)[at] == value for each in self._errors) else value
-            for at, value in enumerate(splits)
-        )
-        if (blamed := new if max(new) > 1 else splits) != (1, 1, 1):
-            self._refused.add(blamed)
-
-    def _is_possible(self, choice: Choice) -> bool:
-        return not any(
-            all(value in (1, ours) for value, ours in zip(refused, _splits(choice), strict=True))
-            for refused in self._refused
-        )
-
     def _effort(self, spec: Spec) -> int:
         spent = self._candidates.operators + _SETUP_EFFORT * self._candidates.attempts
         return spent * (1 if spec.compile.is_eager else _COMPILING_EFFORT)
@@ -145,10 +130,6 @@ class Search:
 def _kind(choice: Choice) -> tuple[object, ...]:
     recompute = choice.recompute.replace("optimal", "blocks")
     return choice.sharing, choice.tensor > 1, choice.pipeline > 1, recompute, choice.offload
-
-
-def _splits(choice: Choice) -> tuple[int, int, int]:
-    return choice.tensor, choice.pipeline, choice.loss_chunks
 
 
 def _is_dominated(choice: Choice, known: Traced) -> bool:
