@@ -30,11 +30,14 @@ def cluster(launcher):
         yield box
 
 
-def run_trial(box, launcher, seed, only=""):
+def fault_for(launcher, seed, only):
+    choices = [fault for fault in FAULTS if launcher in fault.launchers and only in fault.name]
+    return choices[seed % len(choices)]
+
+
+def run_trial(box, launcher, seed, fault):
     """The fault's name, and the run's status. Raises if a promise was broken."""
     rng = random.Random(f"{launcher}{seed}")
-    choices = [fault for fault in FAULTS if launcher in fault.launchers and only in fault.name]
-    fault = choices[seed % len(choices)]
     site = box.user(f"t{seed}") if launcher == "ray" else box.site(box.home / f"t{seed}")
     with contextlib.ExitStack() as stack:
         trial = Trial(box, site, launcher, rng, stack)
@@ -77,13 +80,14 @@ def main():
     parser.add_argument("--seed", type=int, default=0, help="of the first trial; a failure prints its own")
     parser.add_argument("--only", default="", help="the faults with this in their names")
     arguments = parser.parse_args()
-    counts, broken = collections.Counter(), 0
+    counts, tried, broken = collections.Counter(), collections.Counter(), 0
     for launcher, share in ({arguments.launcher: 1} if arguments.launcher else SHARES).items():
         with cluster(launcher) as box:
             for seed in range(arguments.seed, arguments.seed + round(share * arguments.faults)):
-                began = time.monotonic()
+                began, fault = time.monotonic(), fault_for(launcher, seed, arguments.only)
+                tried[launcher, fault.name] += 1
                 try:
-                    outcome = run_trial(box, launcher, seed, arguments.only)
+                    outcome = run_trial(box, launcher, seed, fault)
                 except Exception:
                     outcome, broken = ("BROKEN", traceback.format_exc()), broken + 1
                 print(
@@ -97,7 +101,11 @@ def main():
         )
     )
     print(f"{counts.total() - broken} passed, {broken} failed")
-    return int(broken > 0)
+    # One may come too late by chance. If all do, the campaign no longer finds its target.
+    missed = [": ".join(kind) for kind, times in tried.items() if times > 1 and not counts[kind]]
+    if missed:
+        print(f"never struck and passed: {', '.join(missed)}")
+    return int(broken > 0 or bool(missed))
 
 
 if __name__ == "__main__":

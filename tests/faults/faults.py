@@ -25,7 +25,7 @@ OURS = (
     "OrchestratorNode",
 )
 RECORDERS = {
-    "local": "local_queue",
+    "local": "-m orchestrator.launch.local.queue",
     "slurm": "-m orchestrator.launch.slurm.task",
     "ray": "-m orchestrator.launch.ray.driver",
 }
