@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 import statistics
 import time
 
@@ -11,7 +12,7 @@ from torch import nn
 
 import orchestrator
 
-ROUNDS, STEPS = 6, 100
+ROUNDS, STEPS = 30, 100
 MODELS = {"1 layer of width 8": (1, 8), "24 layers of width 128": (24, 128)}
 
 
@@ -38,8 +39,10 @@ def main() -> None:
         for watched in (False, True) * ROUNDS:
             with orchestrator.monitor(device="cpu") if watched else contextlib.nullcontext():
                 times[watched].append(seconds_per_step(model, optimizer, inputs))
-        plain, monitored = min(times[False]), min(times[True])
-        extra = f"{(monitored - plain) * 1e3:+.2f} ms ({monitored / plain - 1:+.1%})"
+        # By neighbouring rounds, since the machine's speed drifts by more than is measured.
+        added = statistics.median(map(operator.sub, times[True], times[False]))
+        plain = statistics.median(times[False])
+        extra = f"{added * 1e3:+.2f} ms ({added / plain:+.1%})"
         print(f"{name}: {plain * 1e3:.2f} ms a step, {extra} when monitored")
 
 
