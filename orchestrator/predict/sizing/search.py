@@ -15,7 +15,7 @@ from orchestrator.predict.sizing.refusals import Refusals
 from orchestrator.spec import Spec
 
 # Effort is counted in operators and not in seconds, so that the answer does not depend on the machine.
-_EFFORT, _SETUP_EFFORT, _COMPILING_EFFORT = 120_000, 3_000, 20
+_EFFORT, _SETUP_EFFORT, _COMPILING_EFFORT = 120_000, 1_000, 20
 _MOST_MISSES = 10
 # How far an estimate may be off: one that is further from fitting, or from being the fastest, is not traced.
 _SLACK, _LAST_SLACK = 1.3, 1.05
