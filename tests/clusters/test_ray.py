@@ -163,7 +163,7 @@ def test_two_jobs_share_a_node_and_neither_a_killed_actor_nor_a_cancel_leaves_a_
     ray_kill = "import ray; ray.init(%r); ray.kill(ray.get_actor(%r, namespace='orchestrator'))"
     assert cluster.on_head("python", "-c", ray_kill % (HEAD, f"{killed['id']}-1-node0")).code == 0
     wait_for(lambda: not before & set(cluster.processes("stubborn-loader")), 30, pause=0.5)
-    assert not leftovers(cluster, "attempt-1")
+    wait_for(lambda: not leftovers(cluster, "attempt-1"), 30, pause=0.5)  # the agent leaves after its ranks
     user.gate.touch()
     result = until(user, killed, has_ended)
     assert [attempt["status"] for attempt in result["attempts"]] == ["lost", "ok"]
