@@ -1,11 +1,14 @@
-"""torchrun, with what every rank needs imported once before it forks them."""
+"""torchrun, with a quicker start and end. Where it forks the ranks, it first imports what they all need."""
 
 import gc
+import sys
 
 if __name__ == "__main__":
     gc.disable()  # imports make no garbage worth the collector's passes
-    import torch._dynamo  # noqa: F401  (any optimizer imports it)
     from torch.distributed.run import main
+
+    if "--start-method=fork" in sys.argv:
+        import torch._dynamo  # noqa: F401  (any optimizer imports it)
 
     gc.freeze()
     gc.enable()

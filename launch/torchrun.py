@@ -37,10 +37,10 @@ def command(
     ]
     if forks_ranks(spec):
         keeper = package_dirs()["orchestrator"] / "node" / "keeper.py"
-        forking = ["--start-method=fork", "--run-path", str(keeper)]
-        return [python, "-P", "-m", "orchestrator.launch.preloading", *options, *forking, str(attempt.dir)]
-    rank = [python, "-P", "-m", "orchestrator.node.keeper", str(attempt.dir)]
-    return [python, "-P", "-m", "torch.distributed.run", *options, "--no-python", *rank]
+        rank = ["--start-method=fork", "--run-path", str(keeper)]
+    else:
+        rank = ["--no-python", python, "-P", "-m", "orchestrator.node.keeper"]
+    return [python, "-P", "-m", "orchestrator.launch.preloading", *options, *rank, str(attempt.dir)]
 
 
 def forks_ranks(spec: Spec) -> bool:
