@@ -56,7 +56,7 @@ $(BIN)/python:
 # pip compiles bytecode on one core. Like pip, we pass over the files that packages ship for other Pythons.
 define install
 	$(BIN)/pip install --quiet --no-compile -e '$(1)'
-	@$(BIN)/python -W ignore -m compileall -qq -j0 $(VENV)/lib || true
+	@$(BIN)/python -W ignore -m compileall -qq -j0 $(VENV)/lib orchestrator launch workloads || true
 endef
 
 $(VENV)/.installed: pyproject.toml | $(BIN)/python

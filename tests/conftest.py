@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 import threading
@@ -24,6 +25,17 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("quick"):
         sys.addaudithook(_skip_at_a_slow_start)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Collecting imports torch and transformers, whose objects the garbage collector need never walk."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _skip_at_a_slow_start(event, arguments):

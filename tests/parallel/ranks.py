@@ -3,6 +3,7 @@
 `python ranks.py FOLDER WORLD_SIZE` reads FOLDER/cases.json, and leaves each case's losses and checkpoint beside it.
 """
 
+import gc
 import json
 import os
 import sys
@@ -64,6 +65,7 @@ def main(folder, world_size):
         import orchestrator.workloads.hugging_face  # noqa: F401
     checkpoint.LEAST_IN_BACKGROUND = 0
     torch.set_num_threads(1)
+    gc.freeze()  # or each rank would walk over the imports, and so copy them
     children = []
     for rank in range(world_size):
         if not (pid := os.fork()):
