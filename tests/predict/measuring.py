@@ -48,7 +48,7 @@ def main(folder, rank):
     ]
     size = cases[0][0].world_size
     torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=size)
-    gc.freeze()
+    gc.freeze()  # or the collection before each case would walk over the imports
     meter, figures = CountingMeter(), []
     for spec, plan in cases:
         torch.compiler.reset()
